@@ -1,0 +1,1 @@
+//! The vocabulary that every part of skeg shares.
