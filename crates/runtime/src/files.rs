@@ -1,0 +1,118 @@
+//! File operations whose errors name the path.
+
+use std::fs::{self, DirBuilder};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
+use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_change, unmount};
+
+/// Whether `name` is safe as a single component of a path.
+pub fn is_plain_name(name: &str) -> bool {
+    !matches!(name, "" | "." | "..") && !name.contains(['/', '\0'])
+}
+
+/// Turns "no such file" into `None`.
+pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+pub fn make_private_dir(path: &Path) -> Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path).with_context(|| format!("creating {}", path.display()))
+}
+
+pub fn read_text(path: impl AsRef<Path>) -> Result<String> {
+    fs::read_to_string(&path).with_context(|| format!("reading {}", path.as_ref().display()))
+}
+
+pub fn write(path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> Result<()> {
+    fs::write(&path, content).with_context(|| format!("writing {}", path.as_ref().display()))
+}
+
+/// Replaces a file so that a reader, or a SIGKILL, meets either the old content or the new.
+pub fn replace(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
+    let draft = path.with_extension("new");
+    write(&draft, content)?;
+    fs::rename(&draft, path).with_context(|| format!("replacing {}", path.display()))
+}
+
+/// The names in a folder; none if it is missing.
+pub fn names_in(dir: &Path) -> Result<Vec<String>> {
+    let list = || -> io::Result<Vec<String>> {
+        let entries = if_present(fs::read_dir(dir))?.into_iter().flatten();
+        entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+    };
+    list().with_context(|| format!("listing {}", dir.display()))
+}
+
+pub fn is_mount_point(path: &Path) -> bool {
+    statx(CWD, path, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty())
+        .is_ok_and(|found| found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
+}
+
+/// Mounts a tmpfs with these options at `path`, unless something is mounted there.
+pub fn mount_tmpfs(path: &Path, options: &str) -> Result<()> {
+    make_private_dir(path)?;
+    if is_mount_point(path) {
+        return Ok(());
+    }
+    let options = std::ffi::CString::new(options)?;
+    mount("tmpfs", path, "tmpfs", MountFlags::NODEV, options.as_c_str())
+        .with_context(|| format!("mounting a tmpfs on {}", path.display()))
+}
+
+/// Shared, so that what the agent later mounts below it reaches the supervisors.
+pub(crate) fn mount_shared_tmpfs(path: &Path) -> Result<()> {
+    mount_tmpfs(path, "mode=0700")?;
+    mount_change(path, MountPropagationFlags::SHARED).with_context(|| format!("sharing {}", path.display()))
+}
+
+/// Removes a file or tree. Whatever is mounted in it is detached first, so nothing outside it is touched.
+pub fn remove_tree(path: &Path) -> Result<()> {
+    let remove = || -> io::Result<()> {
+        detach_mounts(path)?;
+        match if_present(fs::symlink_metadata(path))? {
+            Some(found) if found.is_dir() => if_present(fs::remove_dir_all(path)).map(drop),
+            Some(_) => fs::remove_file(path),
+            None => Ok(()),
+        }
+    };
+    remove().with_context(|| format!("removing {}", path.display()))
+}
+
+fn detach_mounts(tree: &Path) -> io::Result<()> {
+    let Some(tree) = if_present(fs::canonicalize(tree))? else { return Ok(()) };
+    let table = fs::read("/proc/thread-self/mounts")?;
+    let table = String::from_utf8_lossy(&table);
+    let points = table.lines().filter_map(|line| line.split(' ').nth(1));
+    let unescape =
+        |point: &str| point.replace("\\040", " ").replace("\\011", "\t").replace("\\012", "\n").replace("\\134", "\\");
+    for point in points.rev().map(unescape).filter(|point| Path::new(point).starts_with(&tree)) {
+        if is_mount_point(Path::new(&point)) {
+            unmount(&point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW)?;
+        }
+    }
+    Ok(())
+}
+
+/// The bytes and inodes that a tree takes on its own filesystem. Files that vanish meanwhile are skipped.
+pub fn disk_usage(root: &Path) -> (u64, u64) {
+    let Ok(top) = fs::symlink_metadata(root) else { return (0, 0) };
+    let (mut bytes, mut inodes, mut pending) = (top.blocks() * 512, 1, vec![root.to_owned()]);
+    while let Some(dir) = pending.pop() {
+        for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
+            let Some(found) = entry.metadata().ok().filter(|found| found.dev() == top.dev()) else { continue };
+            inodes += 1;
+            bytes += found.blocks() * 512 / if found.is_dir() { 1 } else { found.nlink().max(1) };
+            if found.is_dir() {
+                pending.push(entry.path());
+            }
+        }
+    }
+    (bytes, inodes)
+}

@@ -1,0 +1,142 @@
+//! Pulling, importing, listing and collecting images.
+
+mod archive;
+mod layer;
+mod manifest;
+mod pull;
+mod reference;
+mod registry;
+mod store;
+mod transport;
+
+use std::collections::{HashMap, HashSet};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use anyhow::Result;
+use parking_lot::Mutex;
+use tokio::sync::{OnceCell, OwnedMutexGuard, Semaphore};
+
+pub use manifest::Defaults;
+pub use reference::{Digest, Reference};
+pub use store::Image;
+
+use self::store::Store;
+
+const PARALLEL_LAYERS: usize = 8;
+
+/// How registries are reached, where that is not simply HTTPS with the system's trust store.
+#[derive(Clone, Debug, Default)]
+pub struct Registries {
+    /// A registry's name, and the URL of a mirror to try before it.
+    pub mirrors: Vec<(String, String)>,
+    /// Registries that speak HTTP without TLS, as `HOST` or `HOST:PORT`.
+    pub plain_http: Vec<String>,
+    /// PEM files of further certificate authorities.
+    pub ca_files: Vec<PathBuf>,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct Credentials {
+    pub username: String,
+    pub password: String,
+}
+
+/// A pull's progress, in compressed bytes of the layers that were missing.
+#[derive(Debug, Default)]
+pub struct Progress {
+    pub done: AtomicU64,
+    pub total: AtomicU64,
+}
+
+pub struct Images {
+    store: Arc<Store>,
+    registries: Registries,
+    tls: OnceCell<tokio_rustls::TlsConnector>,
+    downloads: Semaphore,
+    turns: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+    last_used: Mutex<HashMap<Digest, Instant>>,
+}
+
+impl Images {
+    pub fn open(data_dir: &Path, registries: Registries) -> Result<Self> {
+        // A bad file is reported now. Otherwise the trust store is read only when an image is first pulled.
+        let tls = (!registries.ca_files.is_empty()).then(|| transport::trust(&registries.ca_files)).transpose()?;
+        Ok(Self {
+            store: Arc::new(Store::open(data_dir.join("images"))?),
+            registries,
+            tls: OnceCell::new_with(tls),
+            downloads: Semaphore::new(PARALLEL_LAYERS),
+            turns: Mutex::default(),
+            last_used: Mutex::default(),
+        })
+    }
+
+    pub fn list(&self) -> Result<Arc<Vec<Arc<Image>>>> {
+        self.store.images()
+    }
+
+    /// The image of that name, if it is here. It counts as used.
+    pub fn find(&self, name: &Reference) -> Result<Option<Arc<Image>>> {
+        let (name, mut last_used) = (name.to_string(), self.last_used.lock());
+        let found = self.list()?.iter().find(|image| image.names.contains(&name)).cloned();
+        last_used.extend(found.iter().map(|image| (image.id.clone(), Instant::now())));
+        Ok(found)
+    }
+
+    /// The image's unpacked layers, lowest first.
+    pub fn layers(&self, image: &Image) -> Vec<PathBuf> {
+        self.store.layer_paths(image)
+    }
+
+    /// Imports a `docker save` or OCI archive, compressed or not. `name` replaces the name that it gives its image.
+    pub fn import(&self, archive: impl Read, name: Option<&str>) -> Result<Vec<Image>> {
+        archive::import(&self.store, archive, name)
+    }
+
+    /// Removes images, least recently used first, until `enough` says so. Gives those removed.
+    ///
+    /// It keeps those whose ID is in `in_use` and those used after `idle_since`, and does nothing during a pull.
+    pub fn collect(
+        &self,
+        in_use: &HashSet<String>,
+        idle_since: Instant,
+        enough: impl Fn() -> bool,
+    ) -> Result<Vec<Arc<Image>>> {
+        let Some(_alone) = self.store.lock_out_writers()? else { return Ok(Vec::new()) };
+        self.store.remove_unused_layers()?;
+        let mut unused: Vec<_> =
+            self.list()?.iter().filter(|image| !in_use.contains(image.id.as_str())).cloned().collect();
+        unused.sort_by_cached_key(|image| self.last_used.lock().get(&image.id).copied());
+        let mut removed = Vec::new();
+        for image in unused.into_iter().take_while(|_| !enough()) {
+            let mut last_used = self.last_used.lock();
+            if last_used.get(&image.id).is_none_or(|used| *used < idle_since) {
+                self.store.edit(|images| images.retain(|other| other.id != image.id))?;
+                last_used.remove(&image.id);
+                drop(last_used);
+                self.store.remove_unused_layers()?;
+                removed.push(image);
+            }
+        }
+        Ok(removed)
+    }
+
+    /// Waits until no one else is fetching the image or layer with this key.
+    async fn turn(&self, key: &str) -> OwnedMutexGuard<()> {
+        let lock = {
+            let mut turns = self.turns.lock();
+            turns.retain(|_, lock| lock.strong_count() > 0);
+            let lock = turns.get(key).and_then(Weak::upgrade).unwrap_or_default();
+            turns.insert(key.to_owned(), Arc::downgrade(&lock));
+            lock
+        };
+        lock.lock_owned().await
+    }
+}
+
+#[cfg(test)]
+mod tests;
