@@ -10,6 +10,7 @@ pub mod names;
 mod object;
 pub mod pod;
 mod quantity;
+pub mod quota;
 mod request;
 mod selector;
 pub mod table;
