@@ -100,6 +100,29 @@ fn detach_mounts(tree: &Path) -> io::Result<()> {
     Ok(())
 }
 
+/// Tells of the next change to the files in a folder, or to whether the folder exists.
+pub struct Changes(crate::Stream);
+
+impl Changes {
+    pub fn of(dir: &Path) -> Result<Self> {
+        use rustix::fs::inotify::{CreateFlags, WatchFlags as On, add_watch, init};
+        let (dir, queue) = (std::path::absolute(dir)?, init(CreateFlags::CLOEXEC)?);
+        let nearest = dir.ancestors().find(|dir| dir.is_dir()).unwrap_or(&dir);
+        let contents = if nearest == dir { On::CLOSE_WRITE | On::DELETE } else { On::empty() };
+        add_watch(&queue, nearest, contents | On::CREATE | On::MOVE | On::MOVE_SELF | On::DELETE_SELF)
+            .with_context(|| format!("watching {}", nearest.display()))?;
+        Ok(Self(crate::Stream::new(queue)?))
+    }
+
+    pub async fn next(self) {
+        if let Err(error) = self.0.read(&mut [0; 512]).await {
+            tracing::debug!("a watch on a folder failed: {error}");
+        }
+        // A file is created, written and renamed in quick steps. Only the result is of interest.
+        tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+    }
+}
+
 /// The bytes and inodes that a tree takes on its own filesystem. Files that vanish meanwhile are skipped.
 pub fn disk_usage(root: &Path) -> (u64, u64) {
     let Ok(top) = fs::symlink_metadata(root) else { return (0, 0) };

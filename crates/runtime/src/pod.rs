@@ -1,6 +1,7 @@
 //! The agent's handle on one pod. It holds no state: each call goes to the supervisor or to the disk.
 
 use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
@@ -10,12 +11,13 @@ use anyhow::{Context, Result, anyhow, bail};
 use rustix::io::Errno;
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncReadExt, Interest};
-use tokio::net::UnixStream;
+use tokio::net::{TcpSocket, TcpStream, UnixStream};
 
 use crate::supervisor::Spawner;
 use crate::wire::{self, Places, Reply, Request};
 use crate::{Cgroup, ContainerSpec, Run, SandboxSpec, blocking, files, sys};
 
+pub(crate) const WRITABLE_LAYER: &str = "upper";
 pub(crate) const RECORD: &str = "run.json";
 
 pub(crate) fn run_dir(disk: &Path, id: &str) -> PathBuf {
@@ -48,6 +50,10 @@ impl Pod {
     /// The folder of one run, removed with it.
     pub fn run_dir(&self, id: &str) -> PathBuf {
         run_dir(self.disk(), id)
+    }
+
+    pub fn writable_layer(&self, id: &str) -> PathBuf {
+        self.run_dir(id).join(WRITABLE_LAYER)
     }
 
     fn socket(&self) -> PathBuf {
@@ -95,6 +101,36 @@ impl Pod {
 
     pub async fn network_namespace(&self) -> Result<OwnedFd> {
         self.call(&Request::Network).await?.2.pop().context("the supervisor sent no namespace")
+    }
+
+    /// Connects to a port on the pod's own loopback.
+    pub async fn connect(&self, port: u16) -> Result<TcpStream> {
+        let attempt = async |address: IpAddr| {
+            let socket = self.call(&Request::Socket { ipv6: address.is_ipv6() }).await?.2.pop();
+            let socket = TcpSocket::from_std_stream(socket.context("the supervisor sent no socket")?.into());
+            anyhow::Ok(socket.connect((address, port).into()).await?)
+        };
+        match attempt(Ipv4Addr::LOCALHOST.into()).await {
+            Err(first) => attempt(Ipv6Addr::LOCALHOST.into()).await.map_err(|_| first),
+            connected => connected,
+        }
+    }
+
+    /// The local ports of the pod's TCP connections that are being made or can still carry a reply.
+    pub async fn ports_in_use(&self) -> Result<Vec<u16>> {
+        // Established, SYN received, and closed by the peer only.
+        const LIVE_STATES: [&str; 3] = ["01", "03", "08"];
+        let tables = self.call(&Request::SocketTables).await?.2;
+        let live_port = |row: &str| {
+            let mut fields = row.split_whitespace();
+            let (local, state) = (fields.nth(1)?, fields.nth(1)?);
+            u16::from_str_radix(local.rsplit_once(':')?.1, 16).ok().filter(|_| LIVE_STATES.contains(&state))
+        };
+        blocking(move || {
+            let tables = tables.into_iter().map(|table| io::read_to_string(std::fs::File::from(table)));
+            Ok(tables.collect::<io::Result<String>>()?.lines().filter_map(live_port).collect())
+        })
+        .await
     }
 
     /// Sets sysctls, named as paths below `/proc/sys`, in the pod's namespaces.
@@ -220,7 +256,7 @@ impl Attachment {
 pub struct Stream(AsyncFd<OwnedFd>);
 
 impl Stream {
-    fn new(fd: OwnedFd) -> Result<Self> {
+    pub(crate) fn new(fd: OwnedFd) -> Result<Self> {
         rustix::io::ioctl_fionbio(&fd, true)?;
         Ok(Self(sys::register(fd)?))
     }

@@ -60,6 +60,8 @@ pub struct ContainerSpec {
     pub mounts: Vec<Mount>,
     pub limits: Limits,
     pub read_only_root: bool,
+    /// Folders that stay writable in a read-only root: the image's volumes.
+    pub writable: Vec<PathBuf>,
     pub unmasked_proc: bool,
     /// The ID of a running container whose PID namespace this one joins.
     pub pids_of: Option<String>,
@@ -74,6 +76,8 @@ pub struct Identity {
     pub id: String,
     pub name: String,
     pub attempt: u32,
+    /// Tells the sandboxes of one pod apart.
+    pub sandbox: u64,
     /// The image as the pod names it.
     pub image: String,
     /// The digest of the image's configuration.

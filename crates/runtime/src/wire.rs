@@ -33,6 +33,12 @@ pub enum Request {
     Watch,
     /// Answered with the descriptor of the network namespace.
     Network,
+    /// Answered with a TCP socket in the pod's network namespace.
+    Socket {
+        ipv6: bool,
+    },
+    /// Answered with the kernel's open tables of the pod's TCP sockets.
+    SocketTables,
     Sysctls(Vec<(String, String)>),
     Start(Box<ContainerSpec>),
     Signal {

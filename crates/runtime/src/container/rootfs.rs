@@ -29,18 +29,27 @@ pub(super) fn enter(spec: &ContainerSpec, dir: &Path, cgroup: &Cgroup, shared: &
     let mut volumes = Vec::new();
     for volume in &spec.mounts {
         let tree = clone_volume(volume, users).with_context(|| format!("preparing {}", volume.target.display()))?;
-        volumes.push((&volume.target, tree));
+        volumes.push((volume, tree));
     }
-    volumes.sort_by_key(|(target, _)| target.components().count());
+    volumes.sort_by_key(|(volume, _)| volume.target.components().count());
     mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)
         .context("separating the container's mounts from the host's")?;
 
     mount_overlay(spec, dir, shared)?;
     let root_dir = File::open(&shared.stage)?;
     let root = Root::chroot(root_dir.as_fd());
+    for path in spec.writable.iter().filter(|path| spec.read_only_root && path.parent().is_some()) {
+        let dir = root.ensure(path, Kind::Dir).with_context(|| format!("creating {}", path.display()))?;
+        attach_at(clone_tree(dir.as_fd(), "")?.as_fd(), dir.as_fd())?;
+    }
     system_mounts::mount_all(root, spec, cgroup, shared)?;
-    for (target, tree) in &volumes {
-        attach(tree.as_fd(), root, target)?;
+    for (volume, tree) in &volumes {
+        attach(tree.as_fd(), root, &volume.target)?;
+    }
+    // Only now, because a volume nested in another needs its mount point made there.
+    for (volume, tree) in volumes.iter().filter(|(volume, _)| volume.read_only) {
+        sys::change_mount(tree.as_fd(), false, &READ_ONLY)
+            .with_context(|| format!("making {} read-only", volume.target.display()))?;
     }
     if !spec.process.cwd.is_empty() {
         root.ensure(Path::new(&spec.process.cwd), Kind::Dir).context("creating the working directory")?;
@@ -105,8 +114,8 @@ fn clone_volume(volume: &Mount, users: Option<&UserNamespace>) -> Result<OwnedFd
         Propagation::Bidirectional => libc::MS_SHARED,
     };
     sys::change_mount(tree.as_fd(), true, &MountChange { propagation, ..Default::default() })?;
-    if volume.read_only {
-        sys::change_mount(tree.as_fd(), volume.recursive_read_only, &READ_ONLY)?;
+    if volume.read_only && volume.recursive_read_only {
+        sys::change_mount(tree.as_fd(), true, &READ_ONLY)?;
     }
     users.map_or(Ok(()), |users| map_ids(tree.as_fd(), users))?;
     Ok(tree)
@@ -120,7 +129,7 @@ fn mount_overlay(spec: &ContainerSpec, dir: &Path, shared: &Shared) -> Result<()
         map_ids(mapped.as_fd(), users)?;
         attach_at(mapped.as_fd(), File::open(store)?.as_fd())?;
     }
-    let (upper, work) = (dir.join("upper"), dir.join("work"));
+    let (upper, work) = (dir.join(crate::pod::WRITABLE_LAYER), dir.join("work"));
     let top = fs::metadata(top).with_context(|| format!("opening the layer {}", top.display()))?;
     for dir in [&upper, &work] {
         fs::create_dir(dir).with_context(|| format!("creating {}", dir.display()))?;

@@ -201,6 +201,11 @@ impl Supervisor {
                 self.watchers.push(caller.try_clone()?);
             }
             Request::Network => return Ok((Reply::Done, vec![File::open("/proc/self/ns/net")?.into()])),
+            Request::Socket { ipv6 } => return Ok((Reply::Done, vec![sandbox::tcp_socket(ipv6)?])),
+            Request::SocketTables => {
+                let tables = ["/proc/self/net/tcp", "/proc/self/net/tcp6"].iter().flat_map(File::open);
+                return Ok((Reply::Done, tables.map(OwnedFd::from).collect()));
+            }
             Request::Sysctls(sysctls) => sandbox::set_sysctls(&sysctls)?,
             Request::Start(spec) => return Ok((Reply::Run(Box::new(self.start(*spec)?)), Vec::new())),
             Request::Signal { id, signal } => {

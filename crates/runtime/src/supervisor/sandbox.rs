@@ -91,6 +91,13 @@ fn start_init(places: &Places, stage: &Path) -> Result<Child> {
     Ok(child)
 }
 
+pub fn tcp_socket(ipv6: bool) -> Result<std::os::fd::OwnedFd> {
+    use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+    let family = if ipv6 { AddressFamily::INET6 } else { AddressFamily::INET };
+    socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)
+        .context("creating a socket")
+}
+
 pub fn set_sysctls(sysctls: &[(String, String)]) -> Result<()> {
     for (name, value) in sysctls {
         let plain = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
