@@ -24,7 +24,7 @@ pub struct Config {
     pub node_name: String,
     pub node_address: Ipv4Addr,
     pub ranges: Ranges,
-    /// Holds the node's pod range and the sockets of the DNS and ingress processes.
+    /// Holds the node's pod range and the logs of the DNS and ingress processes.
     pub state_dir: PathBuf,
 }
 

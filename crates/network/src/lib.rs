@@ -1,14 +1,30 @@
 //! The pod network, the Service proxy, DNS, NetworkPolicy and ingress. See `docs/networking.md`.
-#![allow(dead_code)]
 
+#![forbid(unsafe_code)]
+
+mod agent;
 mod config;
+mod control;
+mod dirty;
+mod dns;
 mod error;
+mod firewall;
+mod helper;
 mod host;
 mod kernel;
 mod nft;
+mod peers;
 mod pods;
+mod policy;
+mod proxy;
+mod services;
+mod silence;
+mod sockets;
 
+pub use agent::run_agent;
 pub use config::{CLUSTER_DOMAIN, Config, Protocol, Ranges, host_resolv_conf};
+pub use control::{ControlSettings, NODE_GROUP, run_controllers};
 pub use error::{Error, Result};
+pub use helper::run_helper_if_asked;
 pub use host::{default_node_address, host_addresses};
 pub use pods::{HostPort, PodNetwork, Sandbox};

@@ -8,16 +8,20 @@ use std::time::Duration;
 
 use ipnet::Ipv4Net;
 use parking_lot::Mutex;
+use skeg_client::Key;
 use tokio::sync::watch;
 
+use crate::agent::Progress;
 use crate::config::{Config, Protocol, gateway, nth};
+use crate::dirty::Dirty;
 use crate::error::{During, Error, Result, blocking};
 use crate::host::{self, POD_LINK_PREFIX};
 use crate::kernel::conntrack::forget_udp_flows;
 use crate::kernel::links::{Address, LOOPBACK, Links, Route, Scope, Veth, mac_of};
 use crate::nft::Table;
+use crate::policy::Subject;
 
-pub(crate) const TABLE: &str = "skeg-pods";
+const TABLE: &str = "skeg-pods";
 const RANGE_FILE: &str = "pod-range";
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -38,6 +42,14 @@ pub struct Sandbox {
     pub name: String,
     pub labels: BTreeMap<String, String>,
     pub host_ports: Vec<HostPort>,
+    /// A static pod may start while the API is away. Its NetworkPolicies then follow as soon as they can be read.
+    pub is_static: bool,
+}
+
+impl Sandbox {
+    fn key(&self) -> Key {
+        Key::new(&self.namespace, &self.name)
+    }
 }
 
 struct State {
@@ -54,6 +66,9 @@ struct Shared {
     anchor_link: u32,
     mtu: u32,
     range: watch::Sender<Option<Ipv4Net>>,
+    is_recovered: watch::Sender<bool>,
+    policy_work: Dirty<Subject>,
+    progress: watch::Sender<Option<Progress>>,
     state: Mutex<State>,
 }
 
@@ -70,7 +85,16 @@ impl PodNetwork {
         let mut table = Table::open(TABLE)?;
         table.set(None, host::standing_rules(config.ranges));
         let state = Mutex::new(State { links, table, attached: HashMap::new(), last_index: 1 });
-        let network = Self(Arc::new(Shared { config, anchor_link, mtu, range: watch::Sender::new(None), state }));
+        let network = Self(Arc::new(Shared {
+            config,
+            anchor_link,
+            mtu,
+            range: watch::Sender::new(None),
+            is_recovered: watch::Sender::new(false),
+            policy_work: Dirty::new(),
+            progress: watch::Sender::new(None),
+            state,
+        }));
         // The file only lets static pods start before the API answers; the Node's own field overrules it.
         let remembered = std::fs::read_to_string(network.0.config.state_dir.join(RANGE_FILE));
         if let Some(range) = remembered.ok().and_then(|text| text.parse().ok()) {
@@ -88,7 +112,7 @@ impl PodNetwork {
     }
 
     /// Takes up the node's `spec.podCIDR`.
-    pub fn set_range(&self, range: Ipv4Net) -> Result<()> {
+    pub(crate) fn set_range(&self, range: Ipv4Net) -> Result<()> {
         let Shared { config, anchor_link, .. } = &*self.0;
         if *self.0.range.borrow() != Some(range) {
             host::adopt_range(&mut self.0.state.lock().links, *anchor_link, config.ranges, range)
@@ -103,17 +127,20 @@ impl PodNetwork {
     /// attached, by UID, and removes what other pods left behind.
     pub async fn recover(&self, running: &[Sandbox]) -> Result<HashMap<String, IpAddr>> {
         let (shared, running) = (self.0.clone(), running.to_vec());
-        blocking(move || shared.state.lock().recover(running, shared.config.ranges.pods)).await
+        let addresses = blocking(move || shared.state.lock().recover(running, shared.config.ranges.pods)).await?;
+        self.0.is_recovered.send_replace(true);
+        Ok(addresses)
     }
 
-    /// Gives the namespace `lo`, `eth0`, an address and a default route, and forwards the pod's host ports.
+    /// Gives the namespace `lo`, `eth0`, an address and a default route, and forwards the pod's host ports. By the
+    /// time it returns, NetworkPolicies hold for the pod.
     pub async fn attach(&self, sandbox: &Sandbox, namespace: BorrowedFd<'_>) -> Result<IpAddr> {
         if let Some(address) = sandbox.host_ports.iter().filter_map(|port| port.address).find(IpAddr::is_ipv6) {
             return Err(Error::Refused(format!("hostIP {address} is IPv6, and skeg's network is IPv4 only")));
         }
         let range = self.wait_for_range().await?;
         let namespace = namespace.try_clone_to_owned().during("hold the pod's network namespace")?;
-        let (shared, sandbox) = (self.0.clone(), sandbox.clone());
+        let (shared, key, is_static, sandbox) = (self.0.clone(), sandbox.key(), sandbox.is_static, sandbox.clone());
         let address = blocking(move || {
             let mut inside = Links::open_in(namespace.as_fd()).during("enter the pod's network namespace")?;
             let mut state = shared.state.lock();
@@ -126,19 +153,76 @@ impl PodNetwork {
             forget_host_port_flows(&sandbox)?;
             Ok(address)
         });
-        Ok(address.await?.into())
+        let address = address.await?;
+        let patience = if is_static { PATIENCE / 10 } else { PATIENCE };
+        match tokio::time::timeout(patience, self.0.policy_work.request(Subject::Pod(key))).await {
+            Ok(Ok(())) => Ok(address.into()),
+            _ if is_static => Ok(address.into()),
+            _ => Err(Error::Refused("cannot apply NetworkPolicies to the pod; is the server reachable?".into())),
+        }
     }
 
     /// Cuts the pod off and frees its address. Its link goes with its namespace, which spares 30 ms here.
     pub async fn detach(&self, uid: &str) -> Result<()> {
         let (shared, uid) = (self.0.clone(), uid.to_owned());
-        blocking(move || shared.state.lock().detach(&uid)).await
+        let gone = blocking(move || shared.state.lock().detach(&uid)).await?;
+        self.0.policy_work.extend(gone.map(Subject::Pod));
+        Ok(())
+    }
+
+    /// Waits until this node's proxy and ingress have applied every EndpointSlice change up to this revision, which
+    /// must be an EndpointSlice's own.
+    pub async fn applied(&self, revision: u64) {
+        let progress = self.0.progress.subscribe().wait_for(Option::is_some).await.ok().and_then(|known| known.clone());
+        if let Some(progress) = progress {
+            progress.applied(revision).await;
+        }
+    }
+
+    pub(crate) fn report_progress(&self, progress: Progress) {
+        self.0.progress.send_replace(Some(progress));
+    }
+
+    pub(crate) fn config(&self) -> &Config {
+        &self.0.config
+    }
+
+    pub(crate) fn mtu(&self) -> u32 {
+        self.0.mtu
+    }
+
+    pub(crate) fn range(&self) -> Option<Ipv4Net> {
+        *self.0.range.borrow()
+    }
+
+    pub(crate) async fn range_known(&self) -> Option<Ipv4Net> {
+        *self.0.range.subscribe().wait_for(Option::is_some).await.ok()?
+    }
+
+    pub(crate) async fn recovered(&self) -> bool {
+        self.0.is_recovered.subscribe().wait_for(|&is_recovered| is_recovered).await.is_ok()
+    }
+
+    pub(crate) fn policy_work(&self) -> Dirty<Subject> {
+        self.0.policy_work.clone()
+    }
+
+    pub(crate) fn attached_keys(&self) -> Vec<Key> {
+        self.0.state.lock().attached.values().map(|(_, sandbox)| sandbox.key()).collect()
+    }
+
+    pub(crate) fn attached_as(&self, key: &Key) -> Vec<(Ipv4Addr, Sandbox)> {
+        let is_named = |(_, pod): &&(_, Sandbox)| pod.name == key.name && pod.namespace == key.namespace;
+        self.0.state.lock().attached.values().filter(is_named).cloned().collect()
+    }
+
+    /// Writes the rules again if another program has deleted them.
+    pub(crate) fn restore_rules(&self) -> Result<()> {
+        if *self.0.is_recovered.borrow() { self.0.state.lock().table.commit_after(true) } else { Ok(()) }
     }
 
     async fn wait_for_range(&self) -> Result<Ipv4Net> {
-        let mut range = self.0.range.subscribe();
-        let known = tokio::time::timeout(PATIENCE, range.wait_for(Option::is_some)).await;
-        known.ok().and_then(|range| *range.ok()?).ok_or_else(|| {
+        tokio::time::timeout(PATIENCE, self.range_known()).await.ok().flatten().ok_or_else(|| {
             let (name, pods) = (&self.0.config.node_name, self.0.config.ranges.pods);
             Error::Refused(format!(
                 "node {name} has no spec.podCIDR yet; the server is unreachable or {pods} is used up"
@@ -159,12 +243,15 @@ impl State {
         Ok(nth(range, self.last_index))
     }
 
-    fn detach(&mut self, uid: &str) -> Result<()> {
-        let Some((address, _)) = self.attached.get(uid) else { return Ok(()) };
+    fn detach(&mut self, uid: &str) -> Result<Option<Key>> {
+        let Some((address, _)) = self.attached.get(uid) else { return Ok(None) };
         self.links.delete_route((*address).into()).during("delete the pod's route")?;
         self.table.set(Some(uid.into()), Vec::new());
         self.table.commit()?;
-        self.attached.remove(uid).map_or(Ok(()), |(_, sandbox)| forget_host_port_flows(&sandbox))
+        self.attached
+            .remove(uid)
+            .map(|(_, sandbox)| forget_host_port_flows(&sandbox).map(|()| sandbox.key()))
+            .transpose()
     }
 
     fn recover(&mut self, running: Vec<Sandbox>, pods: Ipv4Net) -> Result<HashMap<String, IpAddr>> {

@@ -126,6 +126,10 @@ fn read_route(payload: &[u8]) -> Option<Route> {
     })
 }
 
+pub fn is_foreign_new_route(message: &super::netlink::Message) -> bool {
+    message.kind == NEW_ROUTE && message.payload.get(5) != Some(&OUR_PROTOCOL)
+}
+
 fn only<T>(found: Vec<T>) -> io::Result<T> {
     found.into_iter().next().ok_or_else(|| io::ErrorKind::NotFound.into())
 }

@@ -1,7 +1,7 @@
 //! Netlink framing: messages, attributes and the socket.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
@@ -156,11 +156,11 @@ impl Socket {
         Ok(Self(net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?))
     }
 
-    /// Makes this a non-blocking socket that hears the multicast groups in the bit mask.
-    pub fn subscribe(self, groups: u32) -> io::Result<OwnedFd> {
+    /// Hears the multicast groups in the bit mask. Tokio's UDP socket serves for any kind of datagram.
+    pub fn subscribe(self, groups: u32) -> io::Result<tokio::net::UdpSocket> {
         net::bind(&self.0, &netlink::SocketAddrNetlink::new(0, groups))?;
         rustix::io::ioctl_fionbio(&self.0, true)?;
-        Ok(self.0)
+        tokio::net::UdpSocket::from_std(self.0.into())
     }
 
     /// Sends requests and returns the first failure among them.
@@ -198,12 +198,6 @@ impl Socket {
                 }
             }
         }
-    }
-}
-
-impl AsFd for Socket {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
     }
 }
 

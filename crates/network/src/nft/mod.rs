@@ -36,6 +36,7 @@ pub enum Holds {
 pub enum Verdict {
     Accept,
     Drop,
+    Return,
     Jump(SmolStr),
     Goto(SmolStr),
 }

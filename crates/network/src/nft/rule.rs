@@ -107,6 +107,12 @@ impl Rule {
         self.load(&[field]).compare(UNEQUAL, format!("{name:\0<16}").as_bytes())
     }
 
+    /// Needed only in another program's table that sees IPv6 too.
+    pub fn ipv4(self) -> Self {
+        const FAMILY: u32 = 15;
+        self.meta(REGISTER, FAMILY).compare(EQUAL, &[super::wire::FAMILY_IPV4])
+    }
+
     pub fn protocol(self, protocol: Protocol) -> Self {
         self.load(&[Field::Protocol]).compare(EQUAL, &[protocol as u8])
     }

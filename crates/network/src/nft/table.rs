@@ -113,9 +113,24 @@ impl<Owner: Clone + Ord + Hash> Table<Owner> {
         self.claims.set(owner, items);
     }
 
-    /// Makes the next commit write the whole table, because something else has changed it.
-    pub fn distrust_kernel(&mut self) {
-        self.kernel_is_known = false;
+    pub fn owners(&self) -> impl Iterator<Item = &Owner> {
+        self.claims.by_owner.keys()
+    }
+
+    /// Commits, first making sure that the table is still there if another program may have deleted it.
+    pub fn commit_after(&mut self, was_disturbed: bool) -> Result<()> {
+        if was_disturbed && self.chains().during("list nftables chains")?.is_empty() {
+            self.kernel_is_known = false;
+        }
+        self.commit()
+    }
+
+    fn chains(&mut self) -> io::Result<Vec<String>> {
+        let all = wire::chains(&mut self.socket)?.into_iter();
+        Ok(all
+            .filter(|chain| chain.family == FAMILY_IPV4 && chain.table == self.name)
+            .map(|chain| chain.name)
+            .collect())
     }
 
     pub fn commit(&mut self) -> Result<()> {
@@ -152,10 +167,7 @@ impl<Owner: Clone + Ord + Hash> Table<Owner> {
                 batch.delete_set(&name);
             }
         }
-        let chains = wire::chains(&mut self.socket)?;
-        for chain in chains.iter().filter(|chain| chain.family == FAMILY_IPV4 && chain.table == self.name) {
-            batch.delete_chain(&chain.name);
-        }
+        self.chains()?.iter().for_each(|chain| batch.delete_chain(chain));
         let everything = self.claims.by_key.keys().map(|key| Change { key, old: None, new: self.claims.winner(key) });
         write(&mut batch, &everything.collect::<Vec<_>>());
         batch.commit(&mut self.socket)

@@ -40,6 +40,7 @@ pub(super) fn write_verdict<'a>(writer: &'a mut Writer, verdict: &Verdict) -> &'
     writer.nest(2, |w| match verdict {
         Verdict::Drop => w.big32(1, 0),
         Verdict::Accept => w.big32(1, 1),
+        Verdict::Return => w.big32(1, (-5i32).cast_unsigned()),
         Verdict::Jump(chain) => w.big32(1, (-3i32).cast_unsigned()).text(2, chain),
         Verdict::Goto(chain) => w.big32(1, (-4i32).cast_unsigned()).text(2, chain),
     })

@@ -1,7 +1,7 @@
 //! The set of pods on this node: those bound to it in the API, static ones, and those left by an earlier agent.
 
 mod admit;
-mod statics;
+pub mod statics;
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -64,6 +64,7 @@ pub fn network_view(pod: &Pod) -> skeg_network::Sandbox {
         name: pod.name().into(),
         labels: pod.labels().iter().map(|(key, value)| (key.into(), value.into())).collect(),
         host_ports: host_ports(pod),
+        is_static: crate::pods::statics::is_static(pod),
     }
 }
 

@@ -1,0 +1,112 @@
+//! The agent's side.
+
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::PathBuf;
+use std::process::Stdio;
+
+use serde::Serialize;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufWriter};
+use tokio::net::UnixStream;
+
+use super::Message;
+use crate::config::Config;
+use crate::dirty::{Dirty, retry_delay};
+
+const SOCKET_FOLDER: &str = "/run/skeg/network";
+
+pub struct Feed<K> {
+    program: &'static str,
+    arguments: Vec<String>,
+    log: PathBuf,
+    dirty: Dirty<K>,
+}
+
+impl<K: Ord + ToString> Feed<K> {
+    pub fn new(program: &'static str, config: &Config, dirty: Dirty<K>) -> Self {
+        let arguments = vec![config.ranges.pods.to_string(), config.ranges.services.to_string()];
+        Self { program, arguments, log: config.state_dir.join(format!("{program}.log")), dirty }
+    }
+
+    fn socket(&self) -> PathBuf {
+        PathBuf::from(format!("{SOCKET_FOLDER}/{}.sock", self.program))
+    }
+
+    /// Keeps the process running and current. `all_keys` waits until the caches hold the whole truth.
+    pub async fn run<Entry: Serialize, Keys: Future<Output = Vec<K>>>(
+        &self,
+        all_keys: impl Fn() -> Keys,
+        entry: impl Fn(&K) -> Option<Entry>,
+    ) {
+        let mut failures = 0;
+        loop {
+            let began = tokio::time::Instant::now();
+            let Err(error) = self.session(all_keys(), &entry).await;
+            failures = if began.elapsed().as_secs() > 10 { 1 } else { failures + 1 };
+            // An upgrade ends the first session as a matter of course.
+            if failures > 2 {
+                tracing::warn!("{} keeps stopping ({error}); see {}", self.program, self.log.display());
+            }
+            tokio::time::sleep(retry_delay(failures)).await;
+        }
+    }
+
+    async fn session<Entry: Serialize>(
+        &self,
+        all_keys: impl Future<Output = Vec<K>>,
+        entry: impl Fn(&K) -> Option<Entry>,
+    ) -> io::Result<std::convert::Infallible> {
+        let build = fs::metadata("/proc/self/exe")?;
+        let greeting = format!("{}-{}-{}", build.mtime(), build.size(), self.arguments.join("-"));
+        let stream = match UnixStream::connect(self.socket()).await {
+            Ok(stream) => stream,
+            Err(_) => self.start(&greeting).await?,
+        };
+        let (mut hangup, output) = stream.into_split();
+        let mut output = BufWriter::new(output);
+        let send = async {
+            output.write_all(&line(&Message::<Entry>::Hello(greeting))?).await?;
+            output.flush().await?;
+            self.dirty.extend(all_keys.await);
+            let mut end = Some(Message::<Entry>::Synced);
+            loop {
+                let batch = self.dirty.take();
+                let keys: Vec<(String, &K)> = batch.keys.iter().map(|key| (key.to_string(), key)).collect();
+                for (name, key) in keys {
+                    let bytes = line(&Message::Set(name, entry(key)))?;
+                    output.write_all(&bytes).await?;
+                }
+                if let Some(bytes) = end.take().map(|end| line(&end)) {
+                    output.write_all(&bytes?).await?;
+                }
+                output.flush().await?;
+                batch.finish();
+                self.dirty.changed().await;
+            }
+        };
+        tokio::select! {
+            outcome = send => outcome,
+            _ = hangup.read_u8() => Err(io::Error::other("it hung up")),
+        }
+    }
+
+    async fn start(&self, greeting: &str) -> io::Result<UnixStream> {
+        DirBuilder::new().recursive(true).mode(0o700).create(SOCKET_FOLDER)?;
+        if self.socket().exists() {
+            fs::remove_file(self.socket())?;
+        }
+        let listener = std::os::unix::net::UnixListener::bind(self.socket())?;
+        let mut command = tokio::process::Command::new("/proc/self/exe");
+        command.arg0(self.program).arg(greeting).args(&self.arguments).env_clear().current_dir("/");
+        command.stdin(OwnedFd::from(listener)).stdout(Stdio::null()).stderr(File::create(&self.log)?).spawn()?;
+        UnixStream::connect(self.socket()).await
+    }
+}
+
+fn line(message: &impl Serialize) -> io::Result<Vec<u8>> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    Ok(line)
+}
