@@ -1,7 +1,9 @@
-//! `cargo xtask KUBE_APISERVER > crates/api/schema.table`
+//! Prints the facts that skeg takes from upstream, reading a new upstream cluster at kubectl's current context.
 //!
-//! Prints the schema table from the `kube-apiserver` executable named, and from what the same release serves at
-//! kubectl's current context. The table's format is in `crates/api/src/table.rs`.
+//! ```sh
+//! cargo xtask table KUBE_APISERVER > crates/api/schema.table    # the format is in crates/api/src/table.rs
+//! cargo xtask objects > crates/apiserver/src/bootstrap/objects.jsonl
+//! ```
 
 mod go_types;
 mod types;
@@ -12,8 +14,44 @@ use serde_json::Value;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
+/// The resources whose default objects every cluster starts with.
+const DEFAULT_OBJECTS: [&str; 7] = [
+    "rbac.authorization.k8s.io/v1/clusterroles",
+    "rbac.authorization.k8s.io/v1/clusterrolebindings",
+    "rbac.authorization.k8s.io/v1/roles",
+    "rbac.authorization.k8s.io/v1/rolebindings",
+    "scheduling.k8s.io/v1/priorityclasses",
+    "flowcontrol.apiserver.k8s.io/v1/prioritylevelconfigurations",
+    "flowcontrol.apiserver.k8s.io/v1/flowschemas",
+];
+
 fn main() -> Result<()> {
-    let executable = env::args().nth(1).ok_or("usage: cargo xtask KUBE_APISERVER > crates/api/schema.table")?;
+    match env::args().skip(1).collect::<Vec<_>>().iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["table", executable] => print_table(executable),
+        ["objects"] => print_objects(),
+        _ => Err("usage: cargo xtask table KUBE_APISERVER | cargo xtask objects".into()),
+    }
+}
+
+fn print_objects() -> Result<()> {
+    for resource in DEFAULT_OBJECTS {
+        let list = fetch(&format!("/apis/{resource}"))?;
+        for mut object in items(&list["items"]).cloned() {
+            (object["apiVersion"], object["kind"]) =
+                (list["apiVersion"].clone(), text(&list["kind"]).trim_end_matches("List").into());
+            let metadata = object["metadata"].as_object_mut().ok_or("an object has no metadata")?;
+            metadata.retain(|key, _| matches!(key.as_str(), "name" | "namespace" | "labels" | "annotations"));
+            object
+                .as_object_mut()
+                .ok_or("an object is not a map")?
+                .retain(|key, _| key != "status" && key != "description");
+            println!("{object}");
+        }
+    }
+    Ok(())
+}
+
+fn print_table(executable: &str) -> Result<()> {
     let image = go_types::Image::read(&fs::read(executable)?)?;
     let groups = fetch("/apis")?;
     let versions = items(&groups["groups"]).flat_map(|group| items(&group["versions"]));

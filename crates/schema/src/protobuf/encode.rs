@@ -9,6 +9,11 @@ pub fn encode(object: &Value, shape: &Shape) -> Vec<u8> {
     envelope(object["apiVersion"].str(), object["kind"].str(), |writer| message(writer, object, shape))
 }
 
+/// A whole body, from an object and its [`encode_message`].
+pub fn encode_around(object: &Value, message: &[u8]) -> Vec<u8> {
+    envelope(object["apiVersion"].str(), object["kind"].str(), |writer| writer.0.extend_from_slice(message))
+}
+
 /// An object without its envelope, as a list holds it.
 pub fn encode_message(object: &Value, shape: &Shape) -> Vec<u8> {
     let mut writer = Writer(Vec::with_capacity(512));
@@ -25,10 +30,10 @@ pub fn encode_list(head: &Value, items: impl Iterator<Item = impl AsRef<[u8]>>) 
 }
 
 /// One frame of a watch: a length, and an event around the object's message.
-pub fn encode_watch_event(event_type: &str, api_version: &str, kind: &str, message: &[u8]) -> Vec<u8> {
+pub fn encode_watch_event(event_type: &str, object: &Value, message: &[u8]) -> Vec<u8> {
     let mut writer = Writer(vec![0; 4]);
     writer.bytes(1, event_type);
-    writer.message(2, |writer| writer.bytes(1, envelope(api_version, kind, |writer| writer.0.extend(message))));
+    writer.message(2, |writer| writer.bytes(1, encode_around(object, message)));
     let length = (writer.0.len() as u32 - 4).to_be_bytes();
     writer.0[..4].copy_from_slice(&length);
     writer.0

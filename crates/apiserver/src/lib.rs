@@ -1,0 +1,30 @@
+//! The Kubernetes API. Every request, from HTTP or from this process and for any kind, takes one path:
+//!
+//! authenticate → authorize → decode or patch → admit → prepare and validate → admit → commit → the cache → watchers
+//!
+//! Only this crate sees the store.
+
+#![forbid(unsafe_code)]
+
+mod access;
+mod admission;
+mod bootstrap;
+mod cache;
+mod discovery;
+mod errors;
+mod extension;
+mod http;
+mod in_process;
+mod keys;
+mod pipeline;
+mod registry;
+mod server;
+#[cfg(test)]
+mod tests;
+
+pub use access::{Attributes, User, user};
+pub use extension::{Access, Body, Extension, Peer, full_body};
+pub use server::{Config, Server, StartError};
+
+/// The release whose API this is. The build metadata tells skeg from upstream.
+pub const KUBERNETES_VERSION: &str = concat!("v1.34.3+skeg.", env!("CARGO_PKG_VERSION"));

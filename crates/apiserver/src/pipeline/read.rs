@@ -1,0 +1,216 @@
+//! Gets and lists.
+
+use std::sync::Arc;
+
+use base64::prelude::*;
+use skeg_api::{ApiError, ApiResult, FieldSelector, Reason, Requirement, Text, Value, value};
+use skeg_kinds::Fault;
+use skeg_store::Revision;
+
+use super::{Call, Reply};
+use crate::{
+    cache::{Filter, Stored},
+    errors,
+    registry::Resource,
+    server::Core,
+};
+
+/// Where a paged list goes on from.
+struct Continuation {
+    /// `None` after an expiry: the rest of the list, as it is now.
+    revision: Option<Revision>,
+    after: (Text, Text),
+}
+
+impl Continuation {
+    fn read(token: &str) -> ApiResult<Self> {
+        let fields = BASE64_URL_SAFE_NO_PAD
+            .decode(token)
+            .ok()
+            .and_then(|json| Value::from_json(&json).ok())
+            .filter(|fields| fields["name"].is_set());
+        let fields =
+            fields.ok_or_else(|| ApiError::bad_request("invalid continue token: start the list again without one"))?;
+        Ok(Self {
+            revision: fields["rv"].as_int().map(i64::unsigned_abs),
+            after: (fields["namespace"].text(), fields["name"].text()),
+        })
+    }
+
+    fn token(&self) -> String {
+        BASE64_URL_SAFE_NO_PAD
+            .encode(value!({"rv": self.revision, "namespace": self.after.0, "name": self.after.1}).to_json())
+    }
+}
+
+impl Call {
+    pub(super) fn filter(&self) -> ApiResult<Filter> {
+        let fields: FieldSelector = self.options.field_selector.parse().map_err(ApiError::bad_request)?;
+        let resolve = |term: Requirement| {
+            let path =
+                self.resource.selectable.iter().find(|(label, _)| *label == term.key).map(|(_, path)| path.clone());
+            match path.or(matches!(term.key.as_str(), "metadata.name" | "metadata.namespace").then(|| term.key.clone()))
+            {
+                Some(key) => Ok(Requirement { key, ..term }),
+                None => Err(ApiError::bad_request(format!("field label not supported: {}", term.key))),
+            }
+        };
+        Ok(Filter {
+            namespace: Some(self.namespace.clone()).filter(|namespace| !namespace.is_empty()),
+            labels: self.options.label_selector.parse().map_err(ApiError::bad_request)?,
+            fields: fields.0.into_iter().map(resolve).collect::<ApiResult<_>>()?,
+        })
+    }
+}
+
+pub(super) fn refuse_option(field: &str, why: &str) -> ApiError {
+    errors::bad_option("ListOptions", Fault::Forbidden, field, "", why)
+}
+
+impl Core {
+    /// The revision that a read names, if it names one. The cache is always current, so any that has passed will do.
+    pub(super) fn requested_revision(&self, call: &Call) -> ApiResult<Option<Revision>> {
+        let (text, current) =
+            (&call.options.resource_version, self.cache.revision().max(call.resource.collection.version()));
+        match text.parse::<Revision>() {
+            _ if text.is_empty() || text == "0" => Ok(None),
+            Ok(revision) if revision <= current => Ok(Some(revision)),
+            Ok(revision) => {
+                let error = ApiError::new(
+                    Reason::Timeout,
+                    format!("Timeout: Too large resource version: {revision}, current: {current}"),
+                );
+                Err(error.with_cause("ResourceVersionTooLarge", "", "Too large resource version").retry_after(1))
+            }
+            Err(_) => Err(errors::bad_option(
+                "ListOptions",
+                Fault::Invalid,
+                "resourceVersion",
+                text,
+                "must be a number that the server gave",
+            )),
+        }
+    }
+
+    pub(super) async fn get(&self, call: &Call) -> ApiResult<Reply> {
+        self.requested_revision(call)?;
+        Ok(Reply::object(self.present(&call.resource, call.stored()?).await?))
+    }
+
+    pub(super) async fn list(&self, call: &Call) -> ApiResult<Reply> {
+        let (filter, collection, from) = (call.filter()?, &call.resource.collection, self.list_start(call)?);
+        let limit = usize::try_from(call.options.limit)
+            .ok()
+            .filter(|limit| *limit > 0 && call.options.resource_version != "0")
+            .unwrap_or(usize::MAX);
+        let page = collection.list(&filter, from.revision, &from.after, limit).map_err(|mut expired| {
+            if !call.options.continue_token.is_empty() {
+                expired.message = "The provided continue parameter is too old to display a consistent list result. Start the list again, \
+                                   or go on with the continue token of this reply to get the rest as it is now."
+                    .into();
+                expired.details.set("continue", Continuation { revision: None, ..from }.token());
+            }
+            expired
+        })?;
+
+        let mut metadata = value!({"resourceVersion": page.revision.to_string()});
+        if let Some(last) = page.objects.last().filter(|_| page.has_more) {
+            let next =
+                Continuation { revision: Some(page.revision), after: (last.namespace().into(), last.name().into()) };
+            metadata.set("continue", next.token());
+            if filter.labels.is_empty() && filter.fields.is_empty() {
+                metadata.set("remainingItemCount", collection.count(&filter, page.revision, &next.after).ok());
+            }
+        } else if !call.resource.is_builtin() {
+            metadata.set("continue", "");
+        }
+        Ok(Reply::List { objects: self.present_all(&call.resource, page.objects).await?, metadata })
+    }
+
+    fn list_start(&self, call: &Call) -> ApiResult<Continuation> {
+        let options = &call.options;
+        let (version, version_match) = (options.resource_version.as_str(), options.resource_version_match.as_str());
+        let problem = match (version_match, version) {
+            _ if options.send_initial_events.is_some() => {
+                return Err(refuse_option("sendInitialEvents", "sendInitialEvents is forbidden for list"));
+            }
+            ("", _) => None,
+            (_, "") => Some("resourceVersionMatch is forbidden unless resourceVersion is provided"),
+            _ if !options.continue_token.is_empty() => {
+                Some("resourceVersionMatch is forbidden when continue is provided")
+            }
+            ("Exact", "0") => Some("resourceVersionMatch \"exact\" is forbidden for resourceVersion \"0\""),
+            ("Exact" | "NotOlderThan", _) => None,
+            _ => {
+                let supported = "supported values: \"Exact\", \"NotOlderThan\", \"\"";
+                return Err(errors::bad_option(
+                    "ListOptions",
+                    Fault::NotSupported,
+                    "resourceVersionMatch",
+                    version_match,
+                    supported,
+                ));
+            }
+        };
+        if let Some(problem) = problem {
+            return Err(refuse_option("resourceVersionMatch", problem));
+        }
+        match (options.continue_token.as_str(), self.requested_revision(call)?) {
+            ("", revision) => {
+                let is_exact = version_match == "Exact" || version_match.is_empty() && options.limit > 0;
+                Ok(Continuation { revision: revision.filter(|_| is_exact), after: Default::default() })
+            }
+            (token, None) => Continuation::read(token),
+            (_, Some(_)) => {
+                Err(ApiError::bad_request("specifying resource version is not allowed when using continue"))
+            }
+        }
+    }
+
+    /// A stored object, as this version of its resource serves it. Usually that is the very same.
+    pub(crate) async fn present(&self, resource: &Resource, stored: Arc<Stored>) -> ApiResult<Arc<Stored>> {
+        if resource.is_builtin() && resource.rules.conversion.is_none() {
+            return Ok(stored);
+        }
+        Box::pin(self.present_all(resource, vec![stored]))
+            .await?
+            .pop()
+            .ok_or_else(|| ApiError::internal("conversion lost an object"))
+    }
+
+    pub(super) async fn present_all(
+        &self,
+        resource: &Resource,
+        objects: Vec<Arc<Stored>>,
+    ) -> ApiResult<Vec<Arc<Stored>>> {
+        if resource.rules.conversion.is_none() {
+            return Ok(objects);
+        }
+        objects
+            .iter()
+            .map(|stored| resource.to_served(stored.value.clone()).map(Stored::transient).map_err(ApiError::internal))
+            .collect()
+    }
+
+    /// An object in the working form, at the version that is stored.
+    pub(crate) async fn stored_form(&self, _resource: &Resource, working: Value) -> ApiResult<Value> {
+        Ok(working)
+    }
+
+    /// The control plane is this process, so it is healthy whenever it answers.
+    pub(super) fn component_statuses(&self, call: &Call) -> ApiResult<Reply> {
+        let status = |name| {
+            let conditions = value!([{"type": "Healthy", "status": "True", "message": "ok"}]);
+            value!({"apiVersion": "v1", "kind": "ComponentStatus", "metadata": {"name": name}, "conditions": conditions})
+        };
+        let (filter, all) = (call.filter()?, ["controller-manager", "etcd-0", "scheduler"].map(status));
+        let mut objects = all.into_iter().filter(|status| filter.matches(status)).map(Stored::transient);
+        if call.name.is_empty() {
+            return Ok(Reply::List { objects: objects.collect(), metadata: value!({}) });
+        }
+        objects
+            .find(|status| status.name() == call.name)
+            .map(Reply::object)
+            .ok_or_else(|| errors::not_found(&call.resource.id, &call.name))
+    }
+}
