@@ -13,20 +13,23 @@ use crate::dirty::{Dirty, keep_applied};
 use crate::error::{Result, blocking};
 use crate::services::Services;
 use crate::silence::Silent;
-use crate::{PodNetwork, dns, firewall, peers, policy, proxy, silence};
+use crate::{PodNetwork, dns, firewall, ingress, peers, policy, proxy, silence};
 
 /// The way to ask how far the users of endpoints have got.
 #[derive(Clone)]
 pub struct Progress {
     services: Services,
     proxy: Dirty<Key>,
+    ingress: Dirty<Key>,
 }
 
 impl Progress {
     pub async fn applied(&self, revision: u64) {
         self.services.reached(revision).await;
-        // An error means that the agent is stopping, and the caller with it.
-        self.proxy.request(Key::default()).await.unwrap_or_default();
+        for answer in [&self.proxy, &self.ingress].map(|work| work.request(Key::default())) {
+            // No answer comes from a part that is starting afresh, and it then starts from the latest state.
+            answer.await.unwrap_or_default();
+        }
     }
 }
 
@@ -39,7 +42,7 @@ pub async fn run_agent(context: Context, network: PodNetwork) -> Result<()> {
     let (peer_news, peer_addresses) = watch::channel(peers::Addresses::new());
     let (silence_news, silent) = watch::channel(BTreeSet::new());
     let (watch_rules, watch_routes) = (firewall::watch_rules(rule_news)?, firewall::watch_routes(route_news)?);
-    let progress = Progress { services: services.clone(), proxy: Dirty::new() };
+    let progress = Progress { services: services.clone(), proxy: Dirty::new(), ingress: Dirty::new() };
     network.report_progress(progress.clone());
     let restored = network.clone();
     let mend_rules = keep_applied(Dirty::<()>::new(), rules_changed.clone(), move |_, was_disturbed| {
@@ -53,6 +56,7 @@ pub async fn run_agent(context: Context, network: PodNetwork) -> Result<()> {
             mend_rules,
             ask_for_range(&context, &network, nodes.clone()),
             dns::run(config.clone(), services.clone()),
+            ingress::run(config.clone(), context.caches.clone(), progress.ingress, Silent(silent.clone())),
             proxy::health::run(config.node_name.clone(), services.clone()),
         );
         Ok(())
@@ -60,7 +64,7 @@ pub async fn run_agent(context: Context, network: PodNetwork) -> Result<()> {
     tokio::try_join!(
         tireless,
         follow_range(&network, &nodes),
-        proxy::run(config.clone(), services.clone(), progress.proxy, Silent(silent), rules_changed.clone()),
+        proxy::run(config.clone(), services.clone(), progress.proxy, Silent(silent.clone()), rules_changed.clone()),
         policy::run(network.clone(), context.caches.clone(), rules_changed),
         peers::run(network.clone(), nodes.clone(), peer_news, routes_changed),
         silence::run(peer_addresses, silence_news),

@@ -22,6 +22,10 @@ impl<K> Default for Batch<K> {
 }
 
 impl<K> Batch<K> {
+    pub fn is_awaited(&self) -> bool {
+        !self.waiters.is_empty()
+    }
+
     pub fn finish(self) {
         // A waiter that gave up needs no answer.
         self.waiters.into_iter().for_each(|waiter| waiter.send(()).unwrap_or_default());

@@ -11,6 +11,7 @@ mod error;
 mod firewall;
 mod helper;
 mod host;
+mod ingress;
 mod kernel;
 mod nft;
 mod peers;

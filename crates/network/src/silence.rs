@@ -13,7 +13,6 @@ use tokio::net::UdpSocket;
 use tokio::sync::watch;
 use tokio::time::MissedTickBehavior;
 
-use crate::dirty::Dirty;
 use crate::error::{During, Result};
 use crate::peers::Addresses;
 use crate::services::Services;
@@ -34,13 +33,13 @@ impl Silent {
     }
 
     /// Marks the Services with endpoints on each node that falls silent or returns.
-    pub fn follow(&self, services: Services, dirty: Dirty<Key>) -> impl Future<Output = ()> + use<> {
+    pub fn follow<Mark: Fn(Key)>(&self, services: Services, mark: Mark) -> impl Future<Output = ()> + use<Mark> {
         let mut silent = self.0.clone();
         let mut before = silent.borrow_and_update().clone();
         async move {
             while silent.changed().await.is_ok() {
                 let now = silent.borrow_and_update().clone();
-                before.symmetric_difference(&now).for_each(|node| dirty.extend(services.with_endpoints_on(node)));
+                before.symmetric_difference(&now).flat_map(|node| services.with_endpoints_on(node)).for_each(&mark);
                 before = now;
             }
         }

@@ -4,13 +4,15 @@ use std::fmt;
 use std::sync::Arc;
 
 use parking_lot::RwLock;
+pub use rustls::ClientConfig;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{ResolvesClientCert, WebPkiServerVerifier};
 use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature};
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier};
 use rustls::sign::CertifiedKey;
-use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme};
+use rustls::{DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme};
 
 use crate::token::fingerprint;
 use crate::{Certificate, Error, Identity, JoinToken, Result};
@@ -92,14 +94,30 @@ impl ResolvesClientCert for Presented {
 
 /// Trusts only servers whose certificate comes from the CA that the token names.
 pub fn pinned_client_config(token: &JoinToken) -> Result<Arc<ClientConfig>> {
-    let pin = Arc::new(Pin { authority: token.authority.clone(), provider: provider() });
+    client_config_for(Some(token.authority.clone())).map(Arc::new)
+}
+
+/// Encrypts to any server. It is for an Ingress's backends, whose certificates name nothing that could be checked.
+pub fn unverified_client_config() -> Result<ClientConfig> {
+    client_config_for(None)
+}
+
+fn client_config_for(authority: Option<String>) -> Result<ClientConfig> {
+    let pin = Arc::new(Pin { authority, provider: provider() });
     let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
-    Ok(Arc::new(builder.dangerous().with_custom_certificate_verifier(pin).with_no_client_auth()))
+    Ok(builder.dangerous().with_custom_certificate_verifier(pin).with_no_client_auth())
+}
+
+/// Reads a chain and its key, of any common kind, from one PEM text.
+pub fn certified_key(pem: &[u8]) -> Result<Arc<CertifiedKey>> {
+    let chain = CertificateDer::pem_slice_iter(pem).collect::<Result<_, _>>()?;
+    Ok(Arc::new(CertifiedKey::from_der(chain, PrivateKeyDer::from_pem_slice(pem)?, &provider())?))
 }
 
 #[derive(Debug)]
 struct Pin {
-    authority: String,
+    /// The fingerprint of the CA.
+    authority: Option<String>,
     provider: Arc<CryptoProvider>,
 }
 
@@ -112,7 +130,8 @@ impl ServerCertVerifier for Pin {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        let authority = chain.iter().find(|authority| fingerprint(authority) == self.authority).ok_or_else(|| {
+        let Some(pinned) = &self.authority else { return Ok(ServerCertVerified::assertion()) };
+        let authority = chain.iter().find(|authority| fingerprint(authority) == *pinned).ok_or_else(|| {
             rustls::Error::General("the server is not of the cluster that the join token names".into())
         })?;
         let verifier = WebPkiServerVerifier::builder_with_provider(roots(authority)?, self.provider.clone()).build();

@@ -6,6 +6,8 @@ use skeg_api::{Object, Resource, Value, View, value};
 use skeg_client::{Context, Driver, Key, Scope};
 
 use super::{ControlSettings, NODE_GROUP};
+use crate::ingress;
+use skeg_api::networking::IngressClass;
 
 pub async fn run(context: &Context, settings: ControlSettings) {
     let mut dns = Service::named("kube-system", "kube-dns");
@@ -21,7 +23,16 @@ pub async fn run(context: &Context, settings: ControlSettings) {
     ]);
     let mut binding = ClusterRoleBinding::named("", NODE_GROUP);
     bind_to_nodes(binding.raw_mut(), ClusterRole::KIND, NODE_GROUP);
-    tokio::join!(keep(context, dns), keep(context, role), keep(context, binding));
+    // Nodes serve only the Ingresses whose class exists, so without it the add-on is off.
+    let mut class = IngressClass::named("", ingress::CLASS);
+    class.meta_mut().annotations_mut().insert("ingressclass.kubernetes.io/is-default-class", "true");
+    class.spec_mut().set_controller(ingress::CONTROLLER);
+    tokio::join!(
+        keep(context, dns, true),
+        keep(context, role, true),
+        keep(context, binding, true),
+        keep(context, class, settings.ingress)
+    );
 }
 
 pub fn reading(group: &str, resources: &[&str]) -> PolicyRule {
@@ -37,7 +48,7 @@ pub fn bind_to_nodes(binding: &mut Value, kind: &str, role: &str) {
     binding["subjects"] = value!([{"apiGroup": RBAC, "kind": "Group", "name": NODE_GROUP}]);
 }
 
-async fn keep<Tag: 'static>(context: &Context, wanted: View<Tag>)
+async fn keep<Tag: 'static>(context: &Context, wanted: View<Tag>, is_wanted: bool)
 where
     View<Tag>: Resource,
 {
@@ -47,6 +58,7 @@ where
     driver.queue().push(Key::of(&wanted));
     driver
         .run(move |key, plan| match cache.at(key) {
+            found if !is_wanted => found.iter().for_each(|found| _ = plan.delete(found)),
             None => drop(plan.create(wanted.clone())),
             Some(mut found) if found.raw()["rules"] != wanted.raw()["rules"] => {
                 found.raw_mut()["rules"] = wanted.raw()["rules"].clone();

@@ -1,6 +1,7 @@
 //! The network's controllers, which run on the server.
 
 mod fixtures;
+mod ingress;
 mod load_balancer;
 pub(crate) mod ranges;
 
@@ -27,5 +28,10 @@ pub async fn run_controllers(context: Context, settings: ControlSettings) {
             load_balancer::run(&context, settings.api_port).await;
         }
     };
-    tokio::join!(fixtures::run(&context, settings), ranges::run(&context, settings.ranges.pods), load_balancer);
+    tokio::join!(
+        fixtures::run(&context, settings),
+        ranges::run(&context, settings.ranges.pods),
+        load_balancer,
+        ingress::run(&context)
+    );
 }

@@ -30,6 +30,11 @@ impl<K: Ord + ToString> Feed<K> {
         Self { program, arguments, log: config.state_dir.join(format!("{program}.log")), dirty }
     }
 
+    /// Whether an agent has started the process since the host booted.
+    pub fn has_run(&self) -> bool {
+        self.socket().exists()
+    }
+
     fn socket(&self) -> PathBuf {
         PathBuf::from(format!("{SOCKET_FOLDER}/{}.sock", self.program))
     }
@@ -64,31 +69,32 @@ impl<K: Ord + ToString> Feed<K> {
             Ok(stream) => stream,
             Err(_) => self.start(&greeting).await?,
         };
-        let (mut hangup, output) = stream.into_split();
-        let mut output = BufWriter::new(output);
-        let send = async {
-            output.write_all(&line(&Message::<Entry>::Hello(greeting))?).await?;
-            output.flush().await?;
-            self.dirty.extend(all_keys.await);
-            let mut end = Some(Message::<Entry>::Synced);
-            loop {
-                let batch = self.dirty.take();
-                let keys: Vec<(String, &K)> = batch.keys.iter().map(|key| (key.to_string(), key)).collect();
-                for (name, key) in keys {
-                    let bytes = line(&Message::Set(name, entry(key)))?;
-                    output.write_all(&bytes).await?;
-                }
-                if let Some(bytes) = end.take().map(|end| line(&end)) {
-                    output.write_all(&bytes?).await?;
-                }
-                output.flush().await?;
-                batch.finish();
-                self.dirty.changed().await;
+        let mut stream = BufWriter::new(stream);
+        stream.write_all(&line(&Message::<()>::Hello(greeting))?).await?;
+        stream.flush().await?;
+        self.dirty.extend(all_keys.await);
+        let mut is_first = true;
+        loop {
+            let batch = self.dirty.take();
+            for key in &batch.keys {
+                let bytes = line(&Message::Set(key.to_string(), entry(key)))?;
+                stream.write_all(&bytes).await?;
             }
-        };
-        tokio::select! {
-            outcome = send => outcome,
-            _ = hangup.read_u8() => Err(io::Error::other("it hung up")),
+            if std::mem::take(&mut is_first) {
+                stream.write_all(&line(&Message::<()>::Synced)?).await?;
+            }
+            if batch.is_awaited() {
+                stream.write_all(&line(&Message::<()>::Confirm)?).await?;
+            }
+            stream.flush().await?;
+            if batch.is_awaited() {
+                stream.read_u8().await?;
+            }
+            batch.finish();
+            tokio::select! {
+                () = self.dirty.changed() => {}
+                _ = stream.read_u8() => return Err(io::Error::other("it hung up")),
+            }
         }
     }
 

@@ -16,4 +16,6 @@ enum Message<Entry> {
     Set(String, Option<Entry>),
     /// All that was set since the greeting is the whole truth.
     Synced,
+    /// Asks for one byte back, once all before it is in force.
+    Confirm,
 }

@@ -8,12 +8,12 @@ use parking_lot::RwLock;
 use rustix::process::{Gid, Resource, Rlimit, Uid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 
 use super::Message;
 use crate::config::Ranges;
-use crate::dns;
+use crate::{dns, ingress};
 
 const NOBODY: u32 = 65534;
 
@@ -34,6 +34,7 @@ pub fn run_helper_if_asked() {
         dns::PROGRAM => {
             confine(program, CapabilitySet::empty()).and_then(|()| dns::serve(greeting, Ranges { pods, services }))
         }
+        ingress::PROGRAM => confine(program, CapabilitySet::NET_BIND_SERVICE).and_then(|()| ingress::serve(greeting)),
         _ => return,
     };
     if let Err(error) = &outcome {
@@ -96,6 +97,7 @@ async fn listen<M: Model>(
                 (None, None) => {}
             },
             Message::Synced => *model.write() = draft.take(),
+            Message::Confirm => lines.get_mut().write_u8(0).await?,
         }
         if draft.is_none() && lines.get_ref().buffer().is_empty() {
             changed();

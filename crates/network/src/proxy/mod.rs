@@ -41,10 +41,11 @@ pub async fn run(
     let mut table = Table::open("skeg-services")?;
     table.set(Key::default(), rules::standing_rules(&config));
     let marker = dirty.clone();
-    let _subscriptions = services.follow(move |key| marker.extend([key]));
+    let mark = move |key| marker.extend([key]);
+    let _subscriptions = services.follow(mark.clone());
     // Until then, the rules of the last run go on serving.
     services.synced().await;
-    let reroute = silent.follow(services.clone(), dirty.clone());
+    let reroute = silent.follow(services.clone(), mark);
     let mut proxy =
         Proxy { config, services, silent, table, udp: HashMap::new(), unchecked: HashMap::new(), is_fresh: true };
     tokio::join!(reroute, keep_applied(dirty, disturbed, move |keys, was_disturbed| proxy.apply(keys, was_disturbed)));

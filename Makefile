@@ -1,0 +1,25 @@
+# Each target first installs what it needs and the machine lacks: see scripts/setup.
+
+export PATH := $(CURDIR)/target/tools/bin:$(PATH):$(HOME)/.cargo/bin
+# Nodes, and the tests' sealed networks, need root. Nothing is compiled as root.
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
+
+.PHONY: build run test lint
+
+build:
+	@scripts/setup build
+	cargo build --release --locked -p skeg
+
+run: build
+	@scripts/setup kubectl
+	$(AS_ROOT) target/release/skeg up $(FLAGS)
+
+test:
+	@scripts/setup build kubectl test
+	cargo test --workspace --locked --no-fail-fast --config "target.'cfg(unix)'.runner = ['$(CURDIR)/scripts/as-root']" $(FLAGS)
+
+lint:
+	@scripts/setup build lint
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --locked -- -D warnings
+	shellcheck .ci/run scripts/* $$(git ls-files '*.sh')

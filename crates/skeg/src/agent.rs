@@ -1,0 +1,83 @@
+//! The node, as both `up` and `join` run it.
+
+use std::fs::File;
+use std::net::{IpAddr, Ipv4Addr};
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context as _, Result, anyhow, ensure};
+use skeg_client::Context;
+use skeg_network::{PodNetwork, Ranges};
+use skeg_node::Node;
+
+use crate::data::{DataDir, is_root, lock_file};
+
+pub const NEEDS_ROOT: &str = "a node needs root; use sudo, or `skeg up --no-node` for the API alone";
+pub const IPV4_ONLY: &str = "skeg's network is IPv4 only; IPv6 and dual-stack are not supported";
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Node")]
+#[group(id = "agent-flags")]
+pub struct Flags {
+    /// This node's name [default: the host's]
+    #[arg(long, value_name = "NAME")]
+    pub node_name: Option<String>,
+    /// The address at which other nodes reach this one [default: that of the route to the server, or the default route]
+    #[arg(long, value_name = "ADDRESS", value_parser = ipv4)]
+    node_ip: Option<Ipv4Addr>,
+    #[command(flatten)]
+    options: skeg_node::Options,
+}
+
+fn ipv4(text: &str) -> Result<Ipv4Addr, &'static str> {
+    match text.parse() {
+        Ok(IpAddr::V4(address)) => Ok(address),
+        _ if text.contains(':') => Err(IPV4_ONLY),
+        _ => Err("expected an address such as 192.168.1.10"),
+    }
+}
+
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().to_lowercase()
+}
+
+/// Links, rules and cgroups belong to the host, so it has room for one node, whatever the data directory.
+pub fn claim_host() -> Result<File> {
+    ensure!(is_root(), NEEDS_ROOT);
+    lock_file(Path::new("/run/skeg"), "lock")?.context("another skeg is running a node on this host; stop it first")
+}
+
+impl Flags {
+    pub fn name(&self) -> Result<String> {
+        let name = self.node_name.clone().unwrap_or_else(host_name);
+        match skeg_api::names::dns_subdomain(&name) {
+            None => Ok(name),
+            Some(problem) => Err(anyhow!("{name:?} cannot name a node (give --node-name): {problem}")),
+        }
+    }
+
+    pub fn address(&self, server: Option<Ipv4Addr>) -> Result<Ipv4Addr> {
+        Ok(self.node_ip.map_or_else(|| skeg_network::default_node_address(server), Ok)?)
+    }
+
+    pub fn open_network(
+        &self,
+        name: &str,
+        node_address: Ipv4Addr,
+        ranges: Ranges,
+        data: &DataDir,
+    ) -> Result<PodNetwork> {
+        let state_dir = data.private_folder("network")?;
+        Ok(PodNetwork::open(skeg_network::Config { node_name: name.into(), node_address, ranges, state_dir })?)
+    }
+
+    pub async fn start(self, name: &str, data: &DataDir, context: Context, network: PodNetwork) -> Result<Arc<Node>> {
+        let (data_dir, options) = (data.path.join("node"), self.options);
+        Node::start(
+            skeg_node::Config { name: name.into(), data_dir, options, prepare_static_pod: Ok },
+            context,
+            network,
+        )
+        .await
+    }
+}

@@ -1,0 +1,68 @@
+//! `skeg join`.
+
+use std::net::{IpAddr, Ipv4Addr, ToSocketAddrs};
+
+use anyhow::{Context as _, Result, ensure};
+use http::Uri;
+use skeg_certificates::Member;
+use skeg_client::{Client, Context, Task};
+
+use crate::agent;
+use crate::data::{Location, MEMBER, SERVER};
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// The server, such as https://192.168.1.10:6443
+    #[arg(value_name = "URL", required = true, value_delimiter = ',', value_parser = server_url)]
+    servers: Vec<Uri>,
+    /// What `skeg token` prints on the server. Needed only the first time
+    #[arg(long, env = "SKEG_TOKEN", hide_env_values = true)]
+    token: Option<String>,
+    #[command(flatten)]
+    node: agent::Flags,
+}
+
+pub fn server_url(text: &str) -> Result<Uri, &'static str> {
+    let url = text.parse::<Uri>().ok().filter(|url| url.scheme_str() == Some("https"));
+    url.ok_or("expected a URL such as https://192.168.1.10:6443")
+}
+
+fn address_of(server: &Uri) -> Option<Ipv4Addr> {
+    (server.host()?, 0)
+        .to_socket_addrs()
+        .ok()?
+        .find_map(|found| if let IpAddr::V4(address) = found.ip() { Some(address) } else { None })
+}
+
+pub async fn run(flags: Flags, location: Location) -> Result<()> {
+    let _host = agent::claim_host()?;
+    let data = location.lock()?;
+    let shown = data.path.display();
+    ensure!(
+        !data.path.join(SERVER).exists(),
+        "{shown} holds a cluster of its own; remove it, or give another --data-dir"
+    );
+    let address = flags.node.address(flags.servers.iter().find_map(address_of))?;
+
+    let folder = data.private_folder(MEMBER)?;
+    let member = match Member::load(&folder)?.filter(|member| !member.has_expired()) {
+        Some(member) => member,
+        None => {
+            let token = flags
+                .token
+                .context("this node has no valid certificate; give --token, from `skeg token` on the server")?;
+            Member::join(&folder, &flags.servers, &token.parse()?, &flags.node.name()?).await?
+        }
+    };
+    let name = member.name();
+    let is_renamed = flags.node.node_name.as_ref().is_some_and(|wanted| *wanted != name);
+    ensure!(!is_renamed, "this node joined as {name}; to rename it, remove {} and join again", folder.display());
+
+    let network = flags.node.open_network(&name, address, member.ranges, &data)?;
+    let (server, renewals) = member.connect(&flags.servers)?;
+    let context = Context::new(Client::new(server.clone()));
+    let _node = flags.node.start(&name, &data, context.clone(), network.clone()).await?;
+    let _tasks = [Task::spawn(renewals)];;
+    println!("skeg is running node {name} at {address}.");
+    Ok(tokio::spawn(skeg_network::run_agent(context, network)).await??)
+}

@@ -1,0 +1,91 @@
+//! The `skeg` command: flags, the data directory, and the wiring between the crates. No logic of its own.
+
+#![forbid(unsafe_code)]
+
+mod agent;
+mod credentials;
+mod data;
+mod join;
+mod up;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+const EXAMPLES: &str = "\
+Examples:
+  sudo skeg up                                  Start a cluster on this machine
+  skeg up --no-node                             Start only its API, without root
+  sudo skeg token                               On the server: print a join token
+  sudo skeg join https://SERVER:6443 --token T  On another machine: become a node";
+
+/// Kubernetes in one binary
+#[derive(Parser)]
+#[command(version, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    data: data::Location,
+    /// How much to log: error, warn, info, debug or trace
+    #[arg(long, global = true, env = "SKEG_LOG", value_name = "LEVEL", default_value = "info")]
+    log_level: Level,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the control plane and a node, in the foreground
+    Up(Box<up::Flags>),
+    /// Run this machine as a node of a cluster, in the foreground
+    Join(Box<join::Flags>),
+    /// Print a token with which other machines can join
+    Token(credentials::TokenFlags),
+    /// Print an admin kubeconfig
+    Kubeconfig(credentials::KubeconfigFlags),
+}
+
+fn main() -> ExitCode {
+    skeg_runtime::run_helper_if_asked();
+    skeg_network::run_helper_if_asked();
+    let Cli { command, data, log_level } = Cli::parse();
+    let targets = Targets::new().with_default(log_level.min(Level::WARN)).with_target("skeg", log_level);
+    let format = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    tracing_subscriber::registry().with(targets).with(format).init();
+    let outcome = match command {
+        Command::Up(flags) => until_stopped(up::run(*flags, data)),
+        Command::Join(flags) => until_stopped(join::run(*flags, data)),
+        Command::Token(flags) => credentials::print_token(&flags, &data),
+        Command::Kubeconfig(flags) => credentials::print_kubeconfig(&flags, &data),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("skeg: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// There is no orderly shutdown, since none is needed: every acknowledged write is on disk, and pods run on.
+fn until_stopped(work: impl Future<Output = Result<()>>) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().thread_name("skeg").build()?;
+    let mut work = Box::pin(work);
+    let outcome = runtime.block_on(async {
+        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        tokio::select! {
+            outcome = &mut work => outcome,
+            _ = interrupt.recv() => Ok(()),
+            _ = terminate.recv() => Ok(()),
+        }
+    });
+    std::mem::forget((work, runtime));
+    outcome
+}

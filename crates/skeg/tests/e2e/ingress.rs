@@ -1,0 +1,133 @@
+//! The `ingress` add-on, with curl as the client.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
+use std::process::Command;
+
+use skeg_pki::{Authority, Profile, Subject};
+
+use crate::harness::{Cluster, GATEWAY, eventually, eventually_is, output, web};
+
+fn ingress(cluster: &Cluster, name: &str, rule: &str, annotations: &[&str]) {
+    let annotations: String =
+        annotations.iter().map(|pair| format!(" --annotation='nginx.ingress.kubernetes.io/{pair}'")).collect();
+    cluster.kubectl(&format!("create ingress {name} --rule='{rule}'{annotations}"));
+}
+
+/// Sends every host's requests to the last node.
+fn curl(cluster: &Cluster, arguments: &str) -> Result<String, String> {
+    let node = &cluster.hosts.last().unwrap().address;
+    let mut curl = Command::new("curl");
+    curl.args([
+        "--silent",
+        "--show-error",
+        "--noproxy",
+        "*",
+        "--max-time",
+        "20",
+        "--connect-to",
+        &format!("::{node}:"),
+    ]);
+    output(curl.args(arguments.split(' ')), "")
+}
+
+fn status(cluster: &Cluster, arguments: &str) -> Result<String, String> {
+    curl(cluster, &format!("-o /dev/null -w %{{http_code}} {arguments}"))
+}
+
+fn reasons(cluster: &Cluster, name: &str) -> Result<String, String> {
+    cluster.field(
+        &format!("events --field-selector involvedObject.kind=Ingress,involvedObject.name={name}"),
+        "{.items[0].reason}",
+    )
+}
+
+#[test]
+fn routes_by_host_and_path_honours_annotations_and_outlives_the_agent() {
+    let cluster = Cluster::with_nodes(1);
+    let node = &cluster.hosts[0];
+    ingress(&cluster, "plain", "shop.test/*=web:80", &[]);
+    assert!(status(&cluster, "http://shop.test/").is_err());
+    cluster.apply(&web("web", 1));
+    eventually_is("1", || curl(&cluster, "http://shop.test/version"));
+    eventually_is(&node.address, || cluster.field("ingress plain", "{.status.loadBalancer.ingress[*].ip}"));
+    assert_eq!(status(&cluster, "http://other.test/").unwrap(), "404");
+    let seen = curl(&cluster, "-H X-Forwarded-For:1.2.3.4 -d hello http://shop.test/request?q=1").unwrap();
+    for wanted in ["POST /request?q=1 ", "host: shop.test", &format!("x-forwarded-for: {GATEWAY}\n"), "body: 5"] {
+        assert!(seen.contains(wanted), "{seen}");
+    }
+
+    ingress(
+        &cluster,
+        "rewritten",
+        "shop.test/app/(.+)*=web:http",
+        &["rewrite-target=/$1", "proxy-body-size=4", "proxy-read-timeout=1"],
+    );
+    ingress(&cluster, "fenced", "shop.test/staff*=web:80", &["whitelist-source-range=10.0.0.0/8"]);
+    ingress(&cluster, "login", "shop.test/admin*=web:80", &["auth-url=http://sso.test"]);
+    eventually_is("1", || curl(&cluster, "http://shop.test/app/version"));
+    for (arguments, wanted) in [
+        ("-d hello http://shop.test/app/request", "413"),
+        ("-H Transfer-Encoding:chunked -d hello http://shop.test/app/delay/500", "413"),
+        ("http://shop.test/app/delay/3000", "504"),
+        ("http://shop.test/staff/list", "403"),
+        ("--path-as-is http://shop.test/x/../staff", "400"),
+        ("http://shop.test/admin", "403"),
+    ] {
+        eventually_is(wanted, || status(&cluster, arguments));
+    }
+    eventually_is("NotServed", || reasons(&cluster, "login"));
+
+    let mut socket = TcpStream::connect((node.address.as_str(), 80)).unwrap();
+    socket
+        .write_all(b"GET /upgrade HTTP/1.1\r\nHost: shop.test\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n")
+        .unwrap();
+    let mut lines = BufReader::new(socket.try_clone().unwrap()).lines().map(Result::unwrap);
+    assert!(lines.by_ref().take_while(|line| !line.is_empty()).collect::<Vec<_>>()[0].contains("101"));
+    node.stop_skeg("KILL");
+    socket.write_all(b"still here\n").unwrap();
+    assert_eq!(lines.next().unwrap(), "still here");
+    assert_eq!(curl(&cluster, "http://shop.test/bytes/1000000").unwrap().len(), 1_000_000);
+
+    node.start_skeg();
+    eventually(|| {
+        cluster.try_kubectl("expose deployment web --name=front --type=LoadBalancer --port=80 --target-port=8080")
+    });
+    eventually_is("PortYielded", || reasons(&cluster, "plain"));
+    eventually_is("1", || curl(&cluster, "http://other.test/version"));
+}
+
+#[test]
+fn a_joined_node_serves_tls_and_http2_and_reloads_the_certificate() {
+    let cluster = Cluster::with_nodes(2);
+    cluster.apply(&web("web", 1));
+    ingress(&cluster, "secure", "shop.test/*=web:80,tls=shop", &[]);
+    let folder = cluster.folder.path().display();
+    for _ in 0..2 {
+        let authority = Authority::generate("shop CA").unwrap();
+        let identity = authority.issue(&Subject::new("shop", &[]), &["shop.test".into()], Profile::SERVER).unwrap();
+        for (name, pem) in [
+            ("ca", authority.certificate().pem()),
+            ("crt", identity.certificate.pem()),
+            ("key", &identity.key.to_pem().unwrap()),
+        ] {
+            std::fs::write(format!("{folder}/{name}"), pem).unwrap();
+        }
+        cluster.apply(&cluster.kubectl(&format!(
+            "create secret tls shop --cert={folder}/crt --key={folder}/key --dry-run=client -o yaml"
+        )));
+        eventually_is("1/2", || {
+            curl(&cluster, &format!("--cacert {folder}/ca -w /%{{http_version}} https://shop.test/version"))
+        });
+    }
+    assert_eq!(
+        curl(&cluster, "-o /dev/null -w %{redirect_url} http://shop.test/a?b").unwrap(),
+        "https://shop.test/a?b"
+    );
+    let may_read = |name| {
+        cluster
+            .try_kubectl(&format!("auth can-i get secret/{name} --as=system:node:node2 --as-group=skeg:network"))
+            .is_ok()
+    };
+    assert_eq!([may_read("shop"), may_read("other")], [true, false]);
+}

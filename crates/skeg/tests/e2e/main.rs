@@ -1,0 +1,12 @@
+//! End-to-end tests: the real binary, real containers and real kubectl. `harness` says how to write one.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod harness;
+
+mod cli;
+mod ingress;
+mod join;
+mod pod_network;
+mod services;
+mod story;
