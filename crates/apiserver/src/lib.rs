@@ -22,7 +22,7 @@ mod server;
 #[cfg(test)]
 mod tests;
 
-pub use access::{Attributes, User, user};
+pub use access::{Attributes, User, node_name, user};
 pub use extension::{Access, Body, Extension, Peer, full_body};
 pub use server::{Config, Server, StartError};
 

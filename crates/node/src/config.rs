@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use skeg_api::Quantity;
-use skeg_api::core::{Pod, Taint};
+use skeg_api::core::Taint;
 use skeg_runtime::image::Registries;
 
 #[derive(Clone, Debug)]
@@ -9,8 +9,6 @@ pub struct Config {
     pub name: String,
     pub data_dir: PathBuf,
     pub options: Options,
-    /// Gives a static pod the defaults and checks that the API server gives any other.
-    pub prepare_static_pod: fn(Pod) -> Result<Pod, String>,
 }
 
 /// The node's flags.

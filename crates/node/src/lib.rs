@@ -30,7 +30,7 @@ use skeg_runtime::{Limits, Runtime};
 use tokio::sync::watch;
 
 pub use config::{Config, Options};
-pub use lifecycle::status::ID_PREFIX;
+pub use lifecycle::status::{ID_PREFIX, statuses};
 pub use worker::{Drainer, Snapshot};
 
 /// What every part of the agent shares.
@@ -91,8 +91,12 @@ impl Node {
         &self.agent.config.name
     }
 
-    pub fn address(&self) -> std::net::IpAddr {
-        self.agent.network.node_address()
+    pub fn network(&self) -> &PodNetwork {
+        &self.agent.network
+    }
+
+    pub fn context(&self) -> &Context {
+        &self.agent.context
     }
 
     /// Every pod on this node.

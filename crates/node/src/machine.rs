@@ -9,7 +9,7 @@ use skeg_runtime::{Runtime, files};
 pub const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The release of Kubernetes that the agent behaves as.
-pub const KUBERNETES_VERSION: &str = "v1.34.3+skeg";
+const KUBERNETES_VERSION: &str = concat!("v1.34.3+skeg.", env!("CARGO_PKG_VERSION"));
 
 pub struct Machine {
     pub cpus: u64,

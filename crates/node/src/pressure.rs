@@ -10,7 +10,7 @@ use skeg_api::{Object, Quantity};
 use skeg_runtime::{blocking, files};
 
 use crate::launch::resources::CRITICAL_PRIORITY;
-use crate::lifecycle::{Failure, Trouble};
+use crate::lifecycle::{Failure, FailureKind, Trouble};
 use crate::machine::{self, Supply};
 use crate::stats::DiskUse;
 use crate::{Agent, Snapshot, pods, volumes};
@@ -104,7 +104,7 @@ async fn check(agent: &Arc<Agent>, last_short: &mut [Option<Instant>; 4]) -> Res
     for snapshot in candidates.iter().filter(|snapshot| limits_storage(&snapshot.pod)) {
         let measured = snapshot.clone();
         if let Some(message) = blocking(move || Ok(storage_excess(&measured))).await? {
-            evict(agent, snapshot, message, false).await?;
+            evict(agent, snapshot, message, FailureKind::OverItsLimit).await?;
         }
     }
     if let Some(Reading { resource, supply, threshold }) = readings.iter().find(|reading| is_short(reading)) {
@@ -120,7 +120,7 @@ async fn check(agent: &Arc<Agent>, last_short: &mut [Option<Instant>; 4]) -> Res
                 "The node was low on resource: {}. Threshold quantity: {threshold}, available: {free}. ",
                 resource.name()
             );
-            evict(agent, &victim, message, true).await?;
+            evict(agent, &victim, message, FailureKind::Disrupted).await?;
             return Ok(Duration::from_millis(100));
         }
     }
@@ -149,20 +149,15 @@ fn usage(snapshot: &Snapshot, resource: Scarce) -> u64 {
     }
 }
 
-async fn evict(agent: &Agent, victim: &Snapshot, message: String, is_disruption: bool) -> Result<()> {
-    let failure = Failure { trouble: Trouble::new("Evicted", message), grace: Some(Duration::ZERO), is_disruption };
+async fn evict(agent: &Agent, victim: &Snapshot, message: String, kind: FailureKind) -> Result<()> {
+    let failure = Failure { trouble: Trouble::new("Evicted", message), grace: Some(Duration::ZERO), kind };
     if tokio::time::timeout(EVICTION_PATIENCE, agent.pods.evict(victim.pod.uid(), failure)).await.is_err() {
         return Ok(());
     }
     // A finished pod usually keeps its files until it is deleted, but these are what the node is short of.
     let victim = victim.clone();
     blocking(move || {
-        victim
-            .pod
-            .spec()
-            .volumes()
-            .iter()
-            .try_for_each(|volume| files::remove_tree(&volumes::own_dir(&victim.sandbox, volume)))?;
+        volumes::remove_all(&victim.sandbox)?;
         victim.sandbox.runs()?.iter().try_for_each(|run| {
             crate::worker::logs::remove(&run.identity)?;
             files::remove_tree(&victim.sandbox.writable_layer(&run.identity.id))

@@ -51,8 +51,16 @@ pub struct Failure {
     pub trouble: Trouble,
     /// Replaces the pod's own grace period.
     pub grace: Option<Duration>,
-    /// Whether the pod is not to blame, which the `DisruptionTarget` condition tells its controller.
-    pub is_disruption: bool,
+    pub kind: FailureKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FailureKind {
+    /// The node did not admit the pod, so there is nothing to say of its containers.
+    Refused,
+    OverItsLimit,
+    /// The pod is not to blame, which the `DisruptionTarget` condition tells its controller.
+    Disrupted,
 }
 
 /// A sandbox that is fully set up.

@@ -7,7 +7,7 @@ use skeg_runtime::{Cause, Run};
 
 use super::slot::{Role, Slot};
 use super::start::Resize;
-use super::{Lifecycle, SandboxState, after, containers, time_of};
+use super::{FailureKind, Lifecycle, SandboxState, after, containers, time_of};
 
 pub const ID_PREFIX: &str = "skeg://";
 
@@ -82,17 +82,33 @@ fn go_duration(seconds: u64) -> String {
 impl Lifecycle {
     pub fn status(&self) -> PodStatus {
         let (pod, host_ip) = (self.pod(), self.settings.host_ip.to_string());
-        let phase = self.phase(pod);
+        if pod.is_finished() && self.runs().next().is_none() {
+            return pod.status().clone();
+        }
+        let (phase, failure) = (self.phase(pod), self.ending.as_ref().and_then(|ending| ending.failure.as_ref()));
+        let (reason, message) = match failure {
+            Some(failure) => (failure.trouble.reason.as_str(), failure.trouble.message.as_str()),
+            None if pod.is_finished() => (pod.status().reason(), pod.status().message()),
+            None => ("", ""),
+        };
+        let summary = PodStatus::new()
+            .with_phase(phase)
+            .with_reason(reason)
+            .with_message(message)
+            .with_observed_generation(pod.meta().generation())
+            .with_start_time(self.started_at)
+            .with_qos_class(pod.spec().qos_class());
+        if failure.is_some_and(|failure| failure.kind == FailureKind::Refused) {
+            return summary;
+        }
         let of = |roles: &[Role]| -> Vec<_> {
             containers(pod).filter(|(role, _)| roles.contains(role)).map(|(_, c)| self.container_status(c)).collect()
         };
         let mut main = of(&[Role::Main]);
         main.sort_by(|a, b| a.name().cmp(b.name()));
-        let mut status = PodStatus::from(value!({"hostIP": host_ip, "hostIPs": [{"ip": host_ip}]}))
-            .with_phase(phase)
-            .with_observed_generation(pod.meta().generation())
-            .with_start_time(self.started_at)
-            .with_qos_class(pod.spec().qos_class())
+        let mut status = summary
+            .with_host_ips([value!({"ip": host_ip})])
+            .with_host_ip(host_ip)
             .with_conditions(self.conditions(pod, phase))
             .with_init_container_statuses(of(&[Role::Init, Role::Sidecar]))
             .with_container_statuses(main)
@@ -102,13 +118,7 @@ impl Lifecycle {
             status.raw_mut().set("podIPs", value!([{"ip": ip}]));
             status.set_pod_ip(ip);
         }
-        match self.ending.as_ref().and_then(|ending| ending.failure.as_ref()) {
-            Some(failure) => {
-                status.with_reason(failure.trouble.reason.clone()).with_message(failure.trouble.message.as_str())
-            }
-            None if pod.is_finished() => status.with_reason(pod.status().reason()).with_message(pod.status().message()),
-            None => status,
-        }
+        status
     }
 
     fn phase<'a>(&self, pod: &'a Pod) -> &'a str {
@@ -172,7 +182,11 @@ impl Lifecycle {
             Resize::Applying(_) => all.push(make(PASSING_CONDITIONS[1], true, "", "")),
             Resize::Idle => {}
         }
-        let failure = self.ending.as_ref().and_then(|ending| ending.failure.as_ref()).filter(|f| f.is_disruption);
+        let failure = self
+            .ending
+            .as_ref()
+            .and_then(|ending| ending.failure.as_ref())
+            .filter(|f| f.kind == FailureKind::Disrupted);
         all.extend(
             failure.map(|failure| make("DisruptionTarget", true, "TerminationByKubelet", &failure.trouble.message)),
         );

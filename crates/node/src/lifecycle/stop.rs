@@ -7,7 +7,7 @@ use skeg_api::{Object, Text, Time};
 use skeg_client::Severity::{Normal, Warning};
 
 use super::slot::Role;
-use super::{Action, Failure, Hook, Lifecycle, SandboxState, Trouble, after, containers, seconds};
+use super::{Action, Failure, FailureKind, Hook, Lifecycle, SandboxState, Trouble, after, containers, seconds};
 
 /// However the grace period was spent, a process gets this long between its stop signal and SIGKILL.
 const LAST_CHANCE: Duration = Duration::from_secs(2);
@@ -70,7 +70,7 @@ impl Lifecycle {
             }
             let trouble =
                 Trouble::new("DeadlineExceeded", "Pod was active on the node longer than the specified deadline");
-            failure = Some(Failure { trouble, grace: None, is_disruption: false });
+            failure = Some(Failure { trouble, grace: None, kind: FailureKind::OverItsLimit });
         }
         if let Some(Failure { trouble, .. }) = &failure {
             self.event(None, Warning, &trouble.reason, trouble.message.clone());

@@ -9,7 +9,7 @@ use skeg_runtime::Class;
 use super::Entries;
 use crate::launch::resources::{self, CRITICAL_PRIORITY};
 use crate::launch::security;
-use crate::lifecycle::{Failure, Trouble};
+use crate::lifecycle::{Failure, FailureKind, Trouble};
 use crate::{Agent, register, worker};
 
 /// What a pod takes of the node.
@@ -82,7 +82,7 @@ fn suits(pod: &Pod, node: &Node) -> bool {
 pub fn refusal(agent: &Agent, entries: &Entries, pod: &Pod) -> Option<Failure> {
     let Trouble { reason, message } = obstacle(agent, entries, pod)?;
     let trouble = Trouble { reason, message: format!("Pod was rejected: {message}") };
-    Some(Failure { trouble, grace: None, is_disruption: false })
+    Some(Failure { trouble, grace: None, kind: FailureKind::Refused })
 }
 
 fn obstacle(agent: &Agent, entries: &Entries, pod: &Pod) -> Option<Trouble> {

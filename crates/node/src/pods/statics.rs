@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use skeg_api::core::Pod;
-use skeg_api::{ApiResult, Object, Reason, Value, value};
+use skeg_api::{ApiResult, Object, Reason, Resource, Value, value};
 use skeg_client::Cache;
 use skeg_runtime::files::{self, Changes};
 use skeg_runtime::image::Digest;
@@ -31,6 +31,19 @@ pub fn is_static(pod: &Pod) -> bool {
 /// The UID of the static pod that this object mirrors.
 pub fn mirrored_uid(object: &Pod) -> Option<&str> {
     object.annotations().get(MIRROR)
+}
+
+/// Gives a pod the defaults and the checks that the API server gives any other.
+fn with_defaults(pod: &Pod) -> Result<Pod> {
+    let shape = skeg_schema::builtin::kind(Pod::API_VERSION, Pod::KIND).context("there is no schema for pods")?;
+    let conformed = skeg_kinds::defaults().conform(pod.raw(), &shape, &Value::Null)?;
+    ensure!(conformed.unknown_fields.is_empty(), "it has unknown fields: {}", conformed.unknown_fields.join(", "));
+    let (kind, report) = (skeg_kinds::builtin(Pod::API_VERSION, &Pod::ID.plural), skeg_kinds::Report::default());
+    let root = report.root(&conformed.value, &Value::Null, "");
+    skeg_kinds::meta::validate(root.field("metadata"), kind.name);
+    (kind.validate)(root);
+    report.finish().map_err(|errors| skeg_kinds::invalid("", Pod::KIND, pod.name(), &errors))?;
+    Ok(conformed.value.into())
 }
 
 pub struct Statics {
@@ -115,7 +128,7 @@ impl Statics {
         pod.spec_mut().tolerations_mut().push(value!({"operator": "Exists", "effect": "NoExecute"}));
         pod.raw_mut().remove("status");
         let uid = Digest::of(&pod.raw().to_json()).hex()[..32].to_owned();
-        let mut pod = (self.agent.config.prepare_static_pod)(pod).map_err(|why| anyhow!(why))?;
+        let mut pod = with_defaults(&pod)?;
         pod.meta_mut().annotations_mut().insert(SOURCE, "file");
         pod.meta_mut().annotations_mut().insert(HASH, uid.as_str());
         pod.meta_mut().set_uid(uid);

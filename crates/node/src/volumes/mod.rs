@@ -18,6 +18,8 @@ use skeg_runtime::files;
 use crate::launch::resources::pod_limits;
 use crate::worker::Place;
 
+const FOLDER: &str = "volumes";
+
 #[derive(Clone)]
 pub struct Location {
     pub path: PathBuf,
@@ -38,7 +40,11 @@ pub fn fs_group(pod: &Pod) -> Option<u32> {
 /// Where an emptyDir or a projected volume is kept.
 pub fn own_dir(sandbox: &skeg_runtime::Pod, volume: &Volume) -> PathBuf {
     let on_disk = volume.empty_dir().is_some_and(|dir| dir.medium().is_empty());
-    if on_disk { sandbox.disk() } else { sandbox.memory() }.join("volumes").join(volume.name())
+    if on_disk { sandbox.disk() } else { sandbox.memory() }.join(FOLDER).join(volume.name())
+}
+
+pub fn remove_all(sandbox: &skeg_runtime::Pod) -> Result<()> {
+    [sandbox.memory(), sandbox.disk()].iter().try_for_each(|dir| files::remove_tree(&dir.join(FOLDER)))
 }
 
 fn is_mounted(pod: &Pod, volume: &Volume) -> bool {

@@ -23,7 +23,7 @@ pub use self::sandbox::{RUNTIME_HANDLERS, Saved, host_ports, network_view, remov
 use crate::Agent;
 use crate::lifecycle::{Input, Lifecycle, Sandbox, Settings, Wanted};
 use crate::sources::Sources;
-use crate::volumes::Volumes;
+use crate::volumes::{self, Volumes};
 
 const REFRESH_RETRY: Duration = Duration::from_secs(10);
 
@@ -112,6 +112,9 @@ pub async fn run(
         reports.send_if_modified(|last| std::mem::replace(last, report) != *last);
         if is_over && keeper.take().is_some() {
             place.sources.release();
+            if !current.wanted.pod.is_terminating() {
+                worker.release_volumes();
+            }
         }
         if is_over && current.wanted.removed.is_some() {
             break;
@@ -176,6 +179,17 @@ impl Worker {
 
     fn watch_exits(&mut self, mut exits: Exits) {
         self.jobs.push(Box::pin(async move { Outcome::Exit(exits.next().await.map(Box::new), exits) }));
+    }
+
+    /// A finished pod keeps its logs until it is deleted, but not its volumes.
+    fn release_volumes(&mut self) {
+        let sandbox = self.place.sandbox.clone();
+        self.jobs.push(Box::pin(async move {
+            if let Err(error) = skeg_runtime::blocking(move || volumes::remove_all(&sandbox)).await {
+                tracing::warn!("cannot remove a finished pod's volumes: {error:#}");
+            }
+            Outcome::Input(Input::Tick)
+        }));
     }
 
     fn input_for(&mut self, outcome: Outcome) -> Input {

@@ -98,7 +98,21 @@ impl Members {
     }
 }
 
-pub fn import(store: &Store, source: impl Read, name: Option<&str>) -> Result<Vec<Image>> {
+/// Tells how many bytes each read gave.
+struct Counting<F>(File, F);
+
+impl<F: FnMut(usize)> Read for Counting<F> {
+    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+        self.0.read(buffer).inspect(|count| self.1(*count))
+    }
+}
+
+pub fn import(
+    store: &Store,
+    source: impl Read,
+    name: Option<&str>,
+    unpacking: &dyn Fn(u64, u64),
+) -> Result<Vec<Image>> {
     let _adding = store.lock_for_adding()?;
     let scratch = store.scratch()?;
     let members = Members::spool(source, scratch.path()).context("reading the archive")?;
@@ -114,10 +128,13 @@ pub fn import(store: &Store, source: impl Read, name: Option<&str>) -> Result<Ve
         let names = names.iter().map(|name| Ok(Reference::parse(name)?.to_string())).collect::<Result<_>>()?;
         let bytes = members.document(&listing.config)?;
         let Configuration { config, rootfs } = Configuration::parse(&bytes, listing.layers.len())?;
-        let mut size = 0;
+        let sizes = listing.layers.iter().map(|path| Ok(members.open(path)?.metadata()?.len()));
+        let (size, mut done) = (sizes.sum::<Result<u64>>()?, 0);
         for (path, diff_id) in listing.layers.iter().zip(&rootfs.diff_ids) {
-            let blob = members.open(path)?;
-            size += blob.metadata()?.len();
+            let blob = Counting(members.open(path)?, |count| {
+                done += count as u64;
+                unpacking(done, size);
+            });
             if !store.has_layer(diff_id) {
                 store.add_layer(blob, None, diff_id).with_context(|| format!("in the layer {path:?}"))?;
             }

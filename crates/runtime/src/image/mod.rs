@@ -93,8 +93,9 @@ impl Images {
     }
 
     /// Imports a `docker save` or OCI archive, compressed or not. `name` replaces the name that it gives its image.
-    pub fn import(&self, archive: impl Read, name: Option<&str>) -> Result<Vec<Image>> {
-        archive::import(&self.store, archive, name)
+    /// Once it has been read, `unpacking` hears how many of an image's bytes are done, and of how many.
+    pub fn import(&self, archive: impl Read, name: Option<&str>, unpacking: &dyn Fn(u64, u64)) -> Result<Vec<Image>> {
+        archive::import(&self.store, archive, name, unpacking)
     }
 
     /// Removes images, least recently used first, until `enough` says so. Gives those removed.

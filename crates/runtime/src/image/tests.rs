@@ -201,9 +201,9 @@ fn both_kinds_of_archive_import_and_a_reboot_drops_only_unflushed_layers() {
     let open = || Images::open(dir.path(), Registries::default()).unwrap();
     let (agent, command) = (open(), open());
     assert!(agent.list().unwrap().is_empty());
-    command.import(docker.as_slice(), None).unwrap();
-    assert!(command.import(oci.as_slice(), None).unwrap_err().to_string().contains("--name"));
-    command.import(oci.as_slice(), Some("named")).unwrap();
+    command.import(docker.as_slice(), None, &|_, _| {}).unwrap();
+    assert!(command.import(oci.as_slice(), None, &|_, _| {}).unwrap_err().to_string().contains("--name"));
+    command.import(oci.as_slice(), Some("named"), &|_, _| {}).unwrap();
     let image = agent.list().unwrap()[0].clone();
     assert_eq!(image.names, ["docker.io/library/saved:1", "docker.io/library/named:latest"]);
 

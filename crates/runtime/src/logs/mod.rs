@@ -15,7 +15,7 @@ pub(crate) use writer::LogWriter;
 use crate::files;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Channel {
+pub(crate) enum Channel {
     Stdout,
     Stderr,
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::{Channel, rotated, rotations};
+use super::{rotated, rotations};
 use crate::files::if_present;
 
 const BLOCK: usize = 256 << 10;
@@ -17,7 +17,6 @@ pub struct Options {
     pub since: Option<jiff::Timestamp>,
     pub limit_bytes: Option<u64>,
     pub timestamps: bool,
-    pub only: Option<Channel>,
 }
 
 /// Reads a log as the container wrote it, across rotations, and goes on from there when asked again.
@@ -101,8 +100,8 @@ impl LogReader {
             let mut fields = self.unparsed[start..end].splitn(4, |byte| *byte == b' ');
             start = end + 1;
             let mut next = || fields.next().unwrap_or_default();
-            let (time, channel, tag, text) = (next(), next(), next(), next());
-            if time < self.since.as_slice() || self.options.only.is_some_and(|only| only.name().as_bytes() != channel) {
+            let (time, _channel, tag, text) = (next(), next(), next(), next());
+            if time < self.since.as_slice() {
                 continue;
             }
             if self.options.timestamps && !self.mid_line {

@@ -26,7 +26,6 @@ fn output_comes_back_as_written_and_options_narrow_it() {
     assert_eq!(read(&path, Options { tail_lines: Some(0), ..Options::default() }), "");
     assert_eq!(read(&path, Options { since, ..Options::default() }), "split line\nno end");
     assert_eq!(read(&path, Options { limit_bytes: Some(3), ..Options::default() }), "xxx");
-    assert_eq!(read(&path, Options { only: Some(Channel::Stderr), ..Options::default() }), "oops\n");
     let stamped = read(&path, Options { timestamps: true, ..Options::default() });
     assert!(stamped.lines().all(|line| line.split(' ').next().unwrap().parse::<jiff::Timestamp>().is_ok()));
 }
