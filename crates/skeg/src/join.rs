@@ -62,7 +62,7 @@ pub async fn run(flags: Flags, location: Location) -> Result<()> {
     let (server, renewals) = member.connect(&flags.servers)?;
     let context = Context::new(Client::new(server.clone()));
     let _node = flags.node.start(&name, &data, context.clone(), network.clone()).await?;
-    let _tasks = [Task::spawn(renewals)];;
+    let _tasks = [Task::spawn(renewals)];
     println!("skeg is running node {name} at {address}.");
     Ok(tokio::spawn(skeg_network::run_agent(context, network)).await??)
 }
