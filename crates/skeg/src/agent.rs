@@ -13,6 +13,7 @@ use skeg_node::Node;
 use crate::data::{DataDir, is_root, lock_file};
 
 pub const NEEDS_ROOT: &str = "a node needs root; use sudo, or `skeg up --no-node` for the API alone";
+pub const NODE_FOLDER: &str = "node";
 pub const IPV4_ONLY: &str = "skeg's network is IPv4 only; IPv6 and dual-stack are not supported";
 
 #[derive(clap::Args)]
@@ -72,12 +73,7 @@ impl Flags {
     }
 
     pub async fn start(self, name: &str, data: &DataDir, context: Context, network: PodNetwork) -> Result<Arc<Node>> {
-        let (data_dir, options) = (data.path.join("node"), self.options);
-        Node::start(
-            skeg_node::Config { name: name.into(), data_dir, options, prepare_static_pod: Ok },
-            context,
-            network,
-        )
-        .await
+        let (data_dir, options) = (data.path.join(NODE_FOLDER), self.options);
+        Node::start(skeg_node::Config { name: name.into(), data_dir, options }, context, network).await
     }
 }

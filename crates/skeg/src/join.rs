@@ -61,8 +61,8 @@ pub async fn run(flags: Flags, location: Location) -> Result<()> {
     let network = flags.node.open_network(&name, address, member.ranges, &data)?;
     let (server, renewals) = member.connect(&flags.servers)?;
     let context = Context::new(Client::new(server.clone()));
-    let _node = flags.node.start(&name, &data, context.clone(), network.clone()).await?;
-    let _tasks = [Task::spawn(renewals)];
+    let node = flags.node.start(&name, &data, context.clone(), network.clone()).await?;
+    let _tasks = [Task::spawn(renewals), Task::spawn(skeg_streams::connect(node, server))];
     println!("skeg is running node {name} at {address}.");
     Ok(tokio::spawn(skeg_network::run_agent(context, network)).await??)
 }

@@ -5,6 +5,7 @@
 mod agent;
 mod credentials;
 mod data;
+mod image;
 mod join;
 mod up;
 
@@ -50,6 +51,9 @@ enum Command {
     Token(credentials::TokenFlags),
     /// Print an admin kubeconfig
     Kubeconfig(credentials::KubeconfigFlags),
+    /// Import and list this node's images
+    #[command(subcommand)]
+    Image(image::Command),
 }
 
 fn main() -> ExitCode {
@@ -62,6 +66,7 @@ fn main() -> ExitCode {
     let outcome = match command {
         Command::Up(flags) => until_stopped(up::run(*flags, data)),
         Command::Join(flags) => until_stopped(join::run(*flags, data)),
+        Command::Image(command) => image::run(command, &data),
         Command::Token(flags) => credentials::print_token(&flags, &data),
         Command::Kubeconfig(flags) => credentials::print_kubeconfig(&flags, &data),
     };

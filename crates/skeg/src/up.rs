@@ -222,6 +222,8 @@ pub async fn run(flags: Flags, location: Location) -> Result<()> {
     let control = context_for(Subject::new("system:skeg", &["system:masters"]));
     let (client, certificate_lifetime) = (control.client.clone(), flags.node_certificate_lifetime);
     server.extend(Arc::new(Registrar { authority: authority.clone(), client, ranges, certificate_lifetime }));
+    let hub = skeg_streams::Hub::new(control.client.clone(), flags.runs(Part::Metrics));
+    server.extend(hub.clone());
     let (load_balancer, ingress) = (flags.runs(Part::LoadBalancer), flags.runs(Part::Ingress));
     let settings = ControlSettings { ranges, api_port: port, load_balancer, ingress };
     let _controllers = start_controllers(&flags, &server, &control, &authority, settings);
@@ -229,6 +231,7 @@ pub async fn run(flags: Flags, location: Location) -> Result<()> {
     let mut network_agent = None;
     if let Some((network, name)) = node {
         let node = flags.node.start(&name, &data, context_for(node_subject(&name)), network.clone()).await?;
+        hub.attach_local(node.clone());
         network_agent = Some((tokio::spawn(skeg_network::run_agent(control, network)), node));
     }
     let (serving, tls) = (server.clone(), certificate.server_config()?);
