@@ -5,9 +5,11 @@
 
 #![forbid(unsafe_code)]
 
+pub mod cron;
 mod error;
 pub mod names;
 mod object;
+mod placement;
 pub mod pod;
 mod quantity;
 pub mod quota;
@@ -17,6 +19,7 @@ pub mod table;
 pub mod time;
 mod value;
 mod view;
+pub mod volume;
 
 pub use error::{ApiError, Reason};
 pub use object::{AnyObject, Object, Resource, condition, condition_is_true};

@@ -18,7 +18,7 @@ mod events;
 mod https;
 mod kubeconfig;
 
-pub use cache::{Cache, Caches, Change, Index, Key, Scope, Subscription};
+pub use cache::{Cache, Caches, Change, Index, Key, Scope, Subscription, selector_of};
 pub use client::{Client, found};
 pub use context::{Clock, Context, Task, backoff};
 pub use driver::{Action, Driver, Failure, Plan, Queue};

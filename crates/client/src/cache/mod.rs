@@ -1,6 +1,7 @@
 //! Local, indexed copies of what the API holds. In-process they share the server's memory.
 
 mod feed;
+mod selecting;
 mod store;
 
 use std::{
@@ -12,6 +13,7 @@ use std::{
 
 use feed::Feed;
 use parking_lot::{Mutex, RwLockReadGuard, RwLockWriteGuard};
+pub use selecting::selector_of;
 use skeg_api::{AnyObject, Object, Resource, ResourceId, Selector, Text, Value, View};
 use store::Store;
 pub use store::{Index, Key};
@@ -188,6 +190,11 @@ impl<Tag: 'static> Cache<View<Tag>> {
 }
 
 impl<T: Object> Cache<T> {
+    /// Whether any object passes the test, which must not read this cache.
+    pub fn any(&self, test: impl Fn(&T) -> bool) -> bool {
+        self.store().objects.values().any(|object| test(&object.clone().into()))
+    }
+
     /// A cache that holds just these objects and follows nothing.
     pub fn fixed(objects: impl IntoIterator<Item = T>) -> Self {
         let feed = Arc::<Feed>::default();
