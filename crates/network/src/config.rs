@@ -26,6 +26,14 @@ pub struct Config {
     pub ranges: Ranges,
     /// Holds the node's pod range and the logs of the DNS and ingress processes.
     pub state_dir: PathBuf,
+    /// With these, CNI plugins make the pods' links, addresses and routes between nodes.
+    pub cni: Option<CniFolders>,
+}
+
+#[derive(Clone, Debug)]
+pub struct CniFolders {
+    pub configuration: PathBuf,
+    pub programs: Vec<PathBuf>,
 }
 
 pub(crate) fn nth(range: Ipv4Net, index: u32) -> Ipv4Addr {

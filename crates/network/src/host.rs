@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 
 use ipnet::Ipv4Net;
 
-use crate::config::{Protocol, Ranges, gateway};
+use crate::config::{Config, Protocol, Ranges, gateway};
 use crate::error::{During, Error, Result};
 use crate::kernel::links::{Address, Links, Route, Scope};
 use crate::nft::{Base, Field, Holds, Hook, Item, Rule, Tuple, Type, Verdict};
@@ -50,10 +50,12 @@ pub fn pod_mtu(links: &mut Links, node_address: Ipv4Addr) -> Result<u32> {
 }
 
 /// Returns the index of the anchor link.
-pub fn prepare(links: &mut Links, ranges: Ranges) -> Result<u32> {
+pub fn prepare(links: &mut Links, config: &Config) -> Result<u32> {
+    let ranges = config.ranges;
     let link = links.ensure_bridge(ANCHOR_LINK).during(format!("create the link {ANCHOR_LINK}"))?.index;
     let clash = |found: &Address| {
-        let range = [ranges.pods, ranges.services].into_iter().find(|range| range.contains(&found.address))?;
+        // CNI plugins give the host addresses in the pod range.
+        let range = config.cni.is_none().then_some(ranges.pods).into_iter().chain([ranges.services]).find(|range| range.contains(&found.address))?;
         let message = "choose another with --pod-range or --service-range";
         Some(format!("the range {range} holds this host's address {}; {message}", found.address))
     };

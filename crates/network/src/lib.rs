@@ -23,7 +23,7 @@ mod silence;
 mod sockets;
 
 pub use agent::run_agent;
-pub use config::{CLUSTER_DOMAIN, Config, Protocol, Ranges, host_resolv_conf};
+pub use config::{CLUSTER_DOMAIN, CniFolders, Config, Protocol, Ranges, host_resolv_conf};
 pub use control::{ControlSettings, NODE_GROUP, run_controllers};
 pub use error::{Error, Result};
 pub use helper::run_helper_if_asked;

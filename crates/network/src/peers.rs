@@ -85,6 +85,9 @@ impl Router {
             }
         }
         self.addresses.send_replace(self.peers.iter().map(|(name, peer)| (name.clone(), peer.address)).collect());
+        if config.cni.is_some() {
+            return Ok(());
+        }
         if self.is_fresh {
             for route in self.links.our_routes()?.iter().filter(|route| route.gateway.is_some()) {
                 if self.peers.values().all(|peer| peer.range != route.to) {

@@ -2,12 +2,12 @@
 
 use std::fs::File;
 use std::net::{IpAddr, Ipv4Addr};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, anyhow, ensure};
 use skeg_client::Context;
-use skeg_network::{PodNetwork, Ranges};
+use skeg_network::{CniFolders, PodNetwork, Ranges};
 use skeg_node::Node;
 
 use crate::data::{DataDir, is_root, lock_file};
@@ -26,6 +26,15 @@ pub struct Flags {
     /// The address at which other nodes reach this one [default: that of the route to the server, or the default route]
     #[arg(long, value_name = "ADDRESS", value_parser = ipv4)]
     node_ip: Option<Ipv4Addr>,
+    /// Leave the pods' links, addresses and routes between nodes to CNI plugins
+    #[arg(long)]
+    cni: bool,
+    /// Where the CNI network is configured
+    #[arg(long, value_name = "DIR", default_value = "/etc/cni/net.d", requires = "cni")]
+    cni_config_dir: PathBuf,
+    /// Where the CNI plugins are
+    #[arg(long, value_name = "DIR", value_delimiter = ',', default_value = "/opt/cni/bin,/usr/lib/cni", requires = "cni")]
+    cni_bin_dir: Vec<PathBuf>,
     #[command(flatten)]
     options: skeg_node::Options,
 }
@@ -69,7 +78,8 @@ impl Flags {
         data: &DataDir,
     ) -> Result<PodNetwork> {
         let state_dir = data.private_folder("network")?;
-        Ok(PodNetwork::open(skeg_network::Config { node_name: name.into(), node_address, ranges, state_dir })?)
+        let cni = self.cni.then(|| CniFolders { configuration: self.cni_config_dir.clone(), programs: self.cni_bin_dir.clone() });
+        Ok(PodNetwork::open(skeg_network::Config { node_name: name.into(), node_address, ranges, state_dir, cni })?)
     }
 
     pub async fn start(self, name: &str, data: &DataDir, context: Context, network: PodNetwork) -> Result<Arc<Node>> {

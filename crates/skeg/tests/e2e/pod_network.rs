@@ -123,3 +123,21 @@ fn services_avoid_a_silent_node_long_before_it_is_not_ready() {
     cluster.hosts[1].plug_in();
     eventually_is("a b", reached);
 }
+
+#[test]
+fn cni_plugins_can_wire_the_pods_instead() {
+    let mut cluster = Cluster::with_nodes_and_flags(1, "--cni");
+    cluster.hosts[0].run(
+        r#"rm -rf /etc/cni; mkdir -p /etc/cni/net.d; echo '{"cniVersion": "1.0.0", "name": "test", "plugins": [{"type": "ptp",
+        "capabilities": {"ipRanges": true}, "ipam": {"type": "host-local", "routes": [{"dst": "0.0.0.0/0"}]}}]}' >/etc/cni/net.d/10.conflist"#,
+    );
+    let [a, b] = ["a", "b"].map(|name| cluster.run_pod(name, "node1"));
+    cluster.kubectl("expose pod b --port=80 --target-port=8080");
+    cluster.kill_and_restart_server();
+    eventually_is(&a, || cluster.in_pod("a", "get b:80/client"));
+    let leases = || cluster.hosts[0].try_run("cd /var/lib/cni/networks/test; echo 10.*");
+    assert_eq!(leases().unwrap(), format!("{a} {b}"));
+    assert!(!cluster.hosts[0].run("ip link").contains("skegp"));
+    cluster.kubectl("delete pod b");
+    eventually_is(&a, leases);
+}

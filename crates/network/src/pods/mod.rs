@@ -1,4 +1,7 @@
-//! The seam to the node: a routed veth and an address for each pod. All of its state can be read back from the kernel.
+//! The seam to the node: an address, host ports and policies for each pod.
+
+mod cni;
+mod veths;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::{IpAddr, Ipv4Addr};
@@ -12,12 +15,12 @@ use skeg_client::Key;
 use tokio::sync::watch;
 
 use crate::agent::Progress;
-use crate::config::{Config, Protocol, gateway, nth};
+use crate::config::{Config, Protocol};
 use crate::dirty::Dirty;
 use crate::error::{During, Error, Result, blocking};
-use crate::host::{self, POD_LINK_PREFIX};
+use crate::host;
 use crate::kernel::conntrack::forget_udp_flows;
-use crate::kernel::links::{Address, LOOPBACK, Links, Route, Scope, Veth, mac_of};
+use crate::kernel::links::Links;
 use crate::nft::Table;
 use crate::policy::Subject;
 
@@ -52,18 +55,25 @@ impl Sandbox {
     }
 }
 
+/// What gives pods their links and addresses. Its methods block.
+trait Wiring: Send + Sync {
+    fn adopt(&self, range: Ipv4Net) -> Result<()>;
+    fn connect(&self, pod: &Sandbox, range: Ipv4Net, namespace: BorrowedFd) -> Result<Ipv4Addr>;
+    /// It also undoes a `connect` that failed halfway.
+    fn disconnect(&self, uid: &str) -> Result<()>;
+    /// The addresses of these pods, by UID. What other pods left behind is removed.
+    fn recover(&self, running: &HashSet<&str>) -> Result<HashMap<String, Ipv4Addr>>;
+}
+
 struct State {
-    links: Links,
     /// Each pod owns its rules by its UID; `None` owns the standing ones.
     table: Table<Option<String>>,
     attached: HashMap<String, (Ipv4Addr, Sandbox)>,
-    /// Addresses are handed out in turn, so that one rests as long as possible before its next pod.
-    last_index: u32,
 }
 
 struct Shared {
     config: Config,
-    anchor_link: u32,
+    wiring: Box<dyn Wiring>,
     mtu: u32,
     range: watch::Sender<Option<Ipv4Net>>,
     is_recovered: watch::Sender<bool>,
@@ -80,14 +90,18 @@ impl PodNetwork {
     pub fn open(config: Config) -> Result<Self> {
         let mut links = Links::open().during("open a netlink socket")?;
         let mtu = host::pod_mtu(&mut links, config.node_address)?;
-        let anchor_link = host::prepare(&mut links, config.ranges)?;
+        let anchor_link = host::prepare(&mut links, &config)?;
         std::fs::create_dir_all(&config.state_dir).during(format!("create {}", config.state_dir.display()))?;
         let mut table = Table::open(TABLE)?;
         table.set(None, host::standing_rules(config.ranges));
-        let state = Mutex::new(State { links, table, attached: HashMap::new(), last_index: 1 });
+        let wiring: Box<dyn Wiring> = match config.cni.clone() {
+            Some(folders) => Box::new(cni::Cni::open(folders, &config, &mut links, anchor_link)?),
+            None => Box::new(veths::Veths::new(links, config.ranges, anchor_link, mtu)),
+        };
+        let state = Mutex::new(State { table, attached: HashMap::new() });
         let network = Self(Arc::new(Shared {
             config,
-            anchor_link,
+            wiring,
             mtu,
             range: watch::Sender::new(None),
             is_recovered: watch::Sender::new(false),
@@ -113,12 +127,10 @@ impl PodNetwork {
 
     /// Takes up the node's `spec.podCIDR`.
     pub(crate) fn set_range(&self, range: Ipv4Net) -> Result<()> {
-        let Shared { config, anchor_link, .. } = &*self.0;
-        if *self.0.range.borrow() != Some(range) {
-            host::adopt_range(&mut self.0.state.lock().links, *anchor_link, config.ranges, range)
-                .during(format!("take up the pod range {range}"))?;
+        if self.range() != Some(range) {
+            self.0.wiring.adopt(range)?;
             self.0.range.send_replace(Some(range));
-            std::fs::write(config.state_dir.join(RANGE_FILE), range.to_string()).during("save the pod range")?;
+            std::fs::write(self.0.config.state_dir.join(RANGE_FILE), range.to_string()).during("save the pod range")?;
         }
         Ok(())
     }
@@ -127,9 +139,7 @@ impl PodNetwork {
     /// attached, by UID, and removes what other pods left behind.
     pub async fn recover(&self, running: &[Sandbox]) -> Result<HashMap<String, IpAddr>> {
         let (shared, running) = (self.0.clone(), running.to_vec());
-        let addresses = blocking(move || shared.state.lock().recover(running, shared.config.ranges.pods)).await?;
-        self.0.is_recovered.send_replace(true);
-        Ok(addresses)
+        blocking(move || shared.recover(running)).await
     }
 
     /// Gives the namespace `lo`, `eth0`, an address and a default route, and forwards the pod's host ports. By the
@@ -141,19 +151,7 @@ impl PodNetwork {
         let range = self.wait_for_range().await?;
         let namespace = namespace.try_clone_to_owned().during("hold the pod's network namespace")?;
         let (shared, key, is_static, sandbox) = (self.0.clone(), sandbox.key(), sandbox.is_static, sandbox.clone());
-        let address = blocking(move || {
-            let mut inside = Links::open_in(namespace.as_fd()).during("enter the pod's network namespace")?;
-            let mut state = shared.state.lock();
-            state.detach(&sandbox.uid)?;
-            let address = state.free_address(range)?;
-            let plug = Plug { uid: &sandbox.uid, address, gateway: gateway(range), mtu: shared.mtu };
-            plug.connect(&mut state.links, &mut inside, namespace.as_fd()).during("create the pod's link")?;
-            state.remember(address, sandbox.clone());
-            state.table.commit()?;
-            forget_host_port_flows(&sandbox)?;
-            Ok(address)
-        });
-        let address = address.await?;
+        let address = blocking(move || shared.attach(sandbox, range, namespace.as_fd())).await?;
         let patience = if is_static { PATIENCE / 10 } else { PATIENCE };
         match tokio::time::timeout(patience, self.0.policy_work.request(Subject::Pod(key))).await {
             Ok(Ok(())) => Ok(address.into()),
@@ -162,12 +160,10 @@ impl PodNetwork {
         }
     }
 
-    /// Cuts the pod off and frees its address. Its link goes with its namespace, which spares 30 ms here.
+    /// Cuts the pod off and frees its address.
     pub async fn detach(&self, uid: &str) -> Result<()> {
         let (shared, uid) = (self.0.clone(), uid.to_owned());
-        let gone = blocking(move || shared.state.lock().detach(&uid)).await?;
-        self.0.policy_work.extend(gone.map(Subject::Pod));
-        Ok(())
+        blocking(move || shared.detach(&uid)).await
     }
 
     /// Waits until this node's proxy and ingress have applied every EndpointSlice change up to this revision, which
@@ -236,49 +232,43 @@ impl State {
         self.table.set(Some(sandbox.uid.clone()), host::pod_rules(address, &sandbox.host_ports));
         self.attached.insert(sandbox.uid.clone(), (address, sandbox));
     }
-
-    fn free_address(&mut self, range: Ipv4Net) -> Result<Ipv4Addr> {
-        let taken: HashSet<Ipv4Addr> = self.attached.values().map(|(address, _)| *address).collect();
-        self.last_index = next_free(range, self.last_index, &taken).ok_or(Error::RangeFull(range))?;
-        Ok(nth(range, self.last_index))
-    }
-
-    fn detach(&mut self, uid: &str) -> Result<Option<Key>> {
-        let Some((address, _)) = self.attached.get(uid) else { return Ok(None) };
-        self.links.delete_route((*address).into()).during("delete the pod's route")?;
-        self.table.set(Some(uid.into()), Vec::new());
-        self.table.commit()?;
-        self.attached
-            .remove(uid)
-            .map(|(_, sandbox)| forget_host_port_flows(&sandbox).map(|()| sandbox.key()))
-            .transpose()
-    }
-
-    fn recover(&mut self, running: Vec<Sandbox>, pods: Ipv4Net) -> Result<HashMap<String, IpAddr>> {
-        let mut running: HashMap<String, Sandbox> = running.into_iter().map(|pod| (pod.uid.clone(), pod)).collect();
-        let routes = self.links.our_routes().during("list routes")?;
-        let routed = routes.iter().filter(|route| pods.contains(&route.to));
-        let addresses: HashMap<u32, Ipv4Addr> =
-            routed.filter_map(|route| Some((route.link?, route.to.addr()))).collect();
-        for link in self.links.all().during("list links")?.iter().filter(|link| link.name.starts_with(POD_LINK_PREFIX))
-        {
-            match addresses.get(&link.index).and_then(|&address| Some((address, running.remove(&link.alias)?))) {
-                Some((address, sandbox)) => {
-                    self.last_index = self.last_index.max(address.to_bits() & 0xff);
-                    self.remember(address, sandbox);
-                }
-                None => self.links.delete(link.index).during(format!("delete the stale link {}", link.name))?,
-            }
-        }
-        self.table.commit()?;
-        Ok(self.attached.iter().map(|(uid, (address, _))| (uid.clone(), (*address).into())).collect())
-    }
 }
 
-/// The first free index after `last`, going round. The network, gateway and broadcast addresses are never free.
-fn next_free(range: Ipv4Net, last: u32, taken: &HashSet<Ipv4Addr>) -> Option<u32> {
-    let end = range.hostmask().to_bits();
-    (last.max(1) + 1..end).chain(2..end).find(|&index| !taken.contains(&nth(range, index)))
+impl Shared {
+    fn attach(&self, sandbox: Sandbox, range: Ipv4Net, namespace: BorrowedFd) -> Result<Ipv4Addr> {
+        self.detach(&sandbox.uid)?;
+        let address = self.wiring.connect(&sandbox, range, namespace)?;
+        let mut state = self.state.lock();
+        state.remember(address, sandbox.clone());
+        state.table.commit()?;
+        drop(state);
+        forget_host_port_flows(&sandbox).map(|()| address)
+    }
+
+    fn detach(&self, uid: &str) -> Result<()> {
+        let mut state = self.state.lock();
+        if let Some((_, sandbox)) = state.attached.remove(uid) {
+            self.policy_work.extend([Subject::Pod(sandbox.key())]);
+            state.table.set(Some(uid.into()), Vec::new());
+            state.table.commit()?;
+            forget_host_port_flows(&sandbox)?;
+        }
+        drop(state);
+        self.wiring.disconnect(uid)
+    }
+
+    fn recover(&self, running: Vec<Sandbox>) -> Result<HashMap<String, IpAddr>> {
+        let addresses = self.wiring.recover(&running.iter().map(|pod| pod.uid.as_str()).collect())?;
+        let mut state = self.state.lock();
+        for sandbox in running {
+            if let Some(&address) = addresses.get(&sandbox.uid) {
+                state.remember(address, sandbox);
+            }
+        }
+        state.table.commit()?;
+        self.is_recovered.send_replace(true);
+        Ok(addresses.into_iter().map(|(uid, address)| (uid, address.into())).collect())
+    }
 }
 
 fn forget_host_port_flows(sandbox: &Sandbox) -> Result<()> {
@@ -290,53 +280,4 @@ fn forget_host_port_flows(sandbox: &Sandbox) -> Result<()> {
     let addresses = host::host_addresses()?;
     forget_udp_flows(|flow| ports.contains(&flow.asked.port()) && addresses.contains(flow.asked.ip()))
         .during("clear UDP flows")
-}
-
-struct Plug<'a> {
-    uid: &'a str,
-    address: Ipv4Addr,
-    gateway: Ipv4Addr,
-    mtu: u32,
-}
-
-impl Plug<'_> {
-    fn connect(&self, host: &mut Links, pod: &mut Links, peer_namespace: BorrowedFd) -> std::io::Result<()> {
-        let Self { uid, address, gateway, mtu } = *self;
-        // An earlier attempt may have got halfway.
-        if let Ok(stale) = pod.named("eth0") {
-            pod.delete(stale.index)?;
-        }
-        let name = &format!("{POD_LINK_PREFIX}{:010x}", fastrand::u64(..1 << 40));
-        let veth =
-            Veth { name, mac: mac_of(gateway), mtu, peer_name: "eth0", peer_mac: mac_of(address), peer_namespace };
-        let outer = host.add_veth(&veth)?.index;
-        host.set_alias_and_localnet(outer, uid)?;
-        host.set_up_without_ipv6(outer)?;
-
-        let inner = pod.named("eth0")?.index;
-        pod.set_up(LOOPBACK)?;
-        pod.set_up_without_ipv6(inner)?;
-        pod.add_address(Address { link: inner, address }, Scope::Global)?;
-        pod.set_neighbour(inner, gateway)?;
-        pod.set_route(Route { link: Some(inner), gateway: Some(gateway), ..Route::default() })?;
-
-        host.set_neighbour(outer, address)?;
-        // This route comes last: it is what `recover` takes as proof of a whole attachment.
-        host.set_route(Route { to: address.into(), link: Some(outer), gateway: None, source: Some(gateway) })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn addresses_go_round_and_skip_the_reserved_ones() {
-        let range: Ipv4Net = "10.244.3.0/29".parse().unwrap();
-        let taken = |indexes: &[u32]| indexes.iter().map(|&index| nth(range, index)).collect();
-        assert_eq!(next_free(range, 1, &taken(&[])), Some(2));
-        assert_eq!(next_free(range, 3, &taken(&[4])), Some(5));
-        assert_eq!(next_free(range, 6, &taken(&[2])), Some(3));
-        assert_eq!(next_free(range, 4, &taken(&[2, 3, 4, 5, 6])), None);
-    }
 }
