@@ -59,7 +59,7 @@ impl Executor<'_> {
     }
 
     pub fn record(&self, note: Note) {
-        self.recorder.record(note.about, note.severity, note.reason, note.message);
+        self.recorder.record(note.about, note.severity, &note.reason, note.message);
     }
 
     async fn perform(&self, action: Action) -> Done {
@@ -98,7 +98,7 @@ impl Executor<'_> {
         if error.code == 409 {
             return Outcome { has_failed: true, failure: None };
         }
-        let reason = note.as_ref().map_or("", |note| note.reason);
+        let reason = note.as_ref().map(|note| note.reason.clone()).unwrap_or_default();
         if let Some(note) = note.filter(|_| !error.has_cause("NamespaceTerminating")) {
             self.record(Note { message: format!("{}: {}", note.message, error.message), ..note });
         }

@@ -23,7 +23,7 @@ pub struct Action {
 pub(super) struct Note {
     pub about: ObjectReference,
     pub severity: Severity,
-    pub reason: &'static str,
+    pub reason: Text,
     pub message: String,
 }
 
@@ -31,7 +31,7 @@ pub(super) struct Note {
 #[derive(Clone, Debug)]
 pub struct Failure {
     /// The reason given to [`Action::or_warn`], if any.
-    pub reason: &'static str,
+    pub reason: Text,
     pub error: ApiError,
 }
 
@@ -134,13 +134,14 @@ impl Plan {
     }
 
     /// Does nothing if the object has this status already.
-    pub fn set_status<T: Resource>(&mut self, object: &T, status: impl Into<Value>) {
+    pub fn set_status<T: Resource>(&mut self, object: &T, status: impl Into<Value>) -> Option<&mut Action> {
         let (status, old) = (status.into(), &object.as_ref()["status"]);
-        if status != *old && !(status.is_zero() && old.is_zero()) {
-            let mut changed = object.as_ref().clone();
-            changed["status"] = status;
-            self.act(T::ID, object, "status", Verb::Update(changed));
+        if status == *old || status.is_zero() && old.is_zero() {
+            return None;
         }
+        let mut changed = object.as_ref().clone();
+        changed["status"] = status;
+        Some(self.act(T::ID, object, "status", Verb::Update(changed)))
     }
 
     /// A strategic merge patch, which applies only to the object with this UID.
@@ -181,30 +182,30 @@ impl Plan {
         self.stages[last].actions.push_mut(Action { request, uid: uid.into(), on_success: None, on_failure: None })
     }
 
-    pub fn note(&mut self, about: &impl Object, reason: &'static str, message: impl Into<String>) {
+    pub fn note(&mut self, about: &impl Object, reason: &str, message: impl Into<String>) {
         self.notes.push(Note::new(about, Severity::Normal, reason, message.into()));
     }
 
-    pub fn warn(&mut self, about: &impl Object, reason: &'static str, message: impl Into<String>) {
+    pub fn warn(&mut self, about: &impl Object, reason: &str, message: impl Into<String>) {
         self.notes.push(Note::new(about, Severity::Warning, reason, message.into()));
     }
 }
 
 impl Action {
     /// Records an event if the write succeeds.
-    pub fn noting(&mut self, about: &impl Object, reason: &'static str, message: impl Into<String>) -> &mut Self {
+    pub fn noting(&mut self, about: &impl Object, reason: &str, message: impl Into<String>) -> &mut Self {
         self.on_success = Some(Note::new(about, Severity::Normal, reason, message.into()));
         self
     }
 
     /// Records a warning if the write succeeds.
-    pub fn warning(&mut self, about: &impl Object, reason: &'static str, message: impl Into<String>) -> &mut Self {
+    pub fn warning(&mut self, about: &impl Object, reason: &str, message: impl Into<String>) -> &mut Self {
         self.on_success = Some(Note::new(about, Severity::Warning, reason, message.into()));
         self
     }
 
     /// Records `prefix: error` if the write fails.
-    pub fn or_warn(&mut self, about: &impl Object, reason: &'static str, prefix: impl Into<String>) -> &mut Self {
+    pub fn or_warn(&mut self, about: &impl Object, reason: &str, prefix: impl Into<String>) -> &mut Self {
         self.on_failure = Some(Note::new(about, Severity::Warning, reason, prefix.into()));
         self
     }
@@ -219,7 +220,7 @@ impl Action {
 }
 
 impl Note {
-    fn new(about: &impl Object, severity: Severity, reason: &'static str, message: String) -> Self {
-        Self { about: reference_to(about), severity, reason, message }
+    fn new(about: &impl Object, severity: Severity, reason: &str, message: String) -> Self {
+        Self { about: reference_to(about), severity, reason: reason.into(), message }
     }
 }

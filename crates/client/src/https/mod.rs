@@ -26,7 +26,7 @@ use rustls::{ClientConfig, pki_types::ServerName};
 use skeg_api::{Api, ApiError, ApiResult, Request, Value, Verb, WatchStream};
 use tokio::{net::TcpStream, time::timeout};
 use tokio_rustls::{TlsConnector, client::TlsStream};
-pub use wire::path_of;
+pub use wire::{escaped, path_of};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// A little over the server's own limit on a request.

@@ -11,6 +11,11 @@ use skeg_api::{ApiError, ApiResult, Request, Value, Verb, WatchEvent, WatchStrea
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const LARGEST_EVENT: usize = 32 << 20;
 
+/// Text as one segment of a path, or one value in a query.
+pub fn escaped(text: &str) -> impl Iterator<Item = &str> {
+    utf8_percent_encode(text, RESERVED)
+}
+
 /// The path and query that a request has in the API.
 pub fn path_of(request: &Request) -> String {
     let Request { resource, namespace, name, subresource, options, .. } = request;
@@ -20,7 +25,7 @@ pub fn path_of(request: &Request) -> String {
         [&resource.group, &resource.version, within, namespace, &resource.plural, name, subresource];
     for segment in segments.into_iter().filter(|segment| !segment.is_empty()) {
         path.push('/');
-        path.extend(utf8_percent_encode(segment, RESERVED));
+        path.extend(escaped(segment));
     }
     let number = |number: u64| if number == 0 { String::new() } else { number.to_string() };
     let flag = |flag: Option<bool>| flag.map_or("", |flag| if flag { "true" } else { "false" });
@@ -41,7 +46,7 @@ pub fn path_of(request: &Request) -> String {
     ];
     for (at, (key, value)) in parameters.into_iter().filter(|(_, value)| !value.is_empty()).enumerate() {
         path.extend([if at == 0 { "?" } else { "&" }, key, "="]);
-        path.extend(utf8_percent_encode(value, RESERVED));
+        path.extend(escaped(value));
     }
     path
 }

@@ -2,15 +2,16 @@
 
 pub mod catalog;
 pub mod conditions;
+pub mod history;
 pub mod ownership;
 pub mod pods;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use jiff::SignedDuration;
 use parking_lot::Mutex;
 use skeg_api::{Object, Request, Resource, Text, Time, Value, Verb, names};
-use skeg_client::{Key, Plan};
+use skeg_client::{Key, Plan, backoff};
 
 const LONGEST_GENERATED_PREFIX: usize = 58;
 
@@ -84,5 +85,31 @@ impl<T> Memory<T> {
 
     pub fn keep(&self, key: &Key, memory: T) {
         self.0.lock().insert(key.clone(), memory);
+    }
+}
+
+/// Spaces out the replacing of pods that keep failing, such as those that their node refuses.
+#[derive(Clone, Copy, Default)]
+pub struct Cooldown {
+    replacements: u32,
+    until: Time,
+}
+
+impl Cooldown {
+    const FIRST: Duration = Duration::from_secs(1);
+    const LONGEST: Duration = Duration::from_secs(900);
+
+    /// Whether a failed pod may be replaced now. If so, the next must wait twice as long.
+    pub fn allows(&mut self, plan: &mut Plan) -> bool {
+        let is_allowed = has_come(plan, self.until);
+        if is_allowed {
+            self.replacements = if self.is_over(plan.now) { 1 } else { self.replacements + 1 };
+            self.until = after(plan.now, backoff(self.replacements, Self::FIRST, Self::LONGEST).as_secs() as i64);
+        }
+        is_allowed
+    }
+
+    pub fn is_over(&self, now: Time) -> bool {
+        now > after(self.until, Self::LONGEST.as_secs() as i64)
     }
 }

@@ -60,7 +60,7 @@ fn decide(plan: &mut Plan, owner: &impl Resource, mut active: Vec<Pod>, related:
     if missing == 0 {
         conditions::remove(&mut status, "ReplicaFailure");
     } else if let Some(failure) = failure.filter(|_| condition(status.conditions(), "ReplicaFailure").is_none()) {
-        Condition::new("ReplicaFailure", true, failure.reason, &failure.error.message).set(&mut status, plan.now);
+        Condition::new("ReplicaFailure", true, &failure.reason, &failure.error.message).set(&mut status, plan.now);
     }
     plan.regardless().set_status(owner, status);
 }

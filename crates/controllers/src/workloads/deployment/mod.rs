@@ -101,7 +101,8 @@ impl Observed {
             let set = new_set(deployment);
             if self.sets.at(&Key::of(&set)).is_some() {
                 let collisions = deployment.status().collision_count().unwrap_or(0) + 1;
-                return plan.set_status(deployment, deployment.status().clone().with_collision_count(collisions));
+                plan.set_status(deployment, deployment.status().clone().with_collision_count(collisions));
+                return;
             }
             sets.push(set);
         }
