@@ -84,6 +84,8 @@ impl Flags {
 
     pub async fn start(self, name: &str, data: &DataDir, context: Context, network: PodNetwork) -> Result<Arc<Node>> {
         let (data_dir, options) = (data.path.join(NODE_FOLDER), self.options);
+        let storage = std::path::absolute(data.path.join("storage"))?;
+        tokio::spawn(skeg_controllers::serve_local_storage(context.clone(), name.into(), storage));
         Node::start(skeg_node::Config { name: name.into(), data_dir, options }, context, network).await
     }
 }

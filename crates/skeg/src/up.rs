@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, anyhow, ensure};
 use ipnet::Ipv4Net;
+use skeg_api::Object;
 use skeg_apiserver::Server;
 use skeg_certificates::{Registrar, node_subject};
 use skeg_client::{Client, Context, Task};
@@ -48,6 +49,12 @@ pub struct Flags {
     /// How long a joined node's certificate lasts. It renews itself when a third is left
     #[arg(long, value_name = "DURATION", default_value = "8760h", value_parser = credentials::duration)]
     node_certificate_lifetime: Duration,
+    /// How long a node may be silent before it counts as unreachable
+    #[arg(long, value_name = "DURATION", default_value = "50s", value_parser = credentials::duration)]
+    node_grace_period: Duration,
+    /// The least time between starting to evict from one failed node and from the next
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = credentials::duration)]
+    node_eviction_interval: Duration,
     #[command(flatten)]
     node: agent::Flags,
 }
@@ -165,7 +172,7 @@ fn announce(data: &DataDir, authority: &Authority, url: &str) -> Result<()> {
 /// The control loops that the flags leave on.
 fn start_controllers(
     flags: &Flags,
-    _server: &Server,
+    server: &Server,
     context: &Context,
     authority: &Arc<Authority>,
     network: ControlSettings,
@@ -173,7 +180,21 @@ fn start_controllers(
     let mut tasks = vec![Task::spawn(skeg_network::run_controllers(context.clone(), network))];
     if flags.runs(Part::Controllers) {
         tasks.push(Task::spawn(skeg_certificates::run_signer(context.clone(), authority.clone())));
+        let signer = server.clone();
+        let config = skeg_controllers::Config {
+            ca_pem: authority.certificate().pem().into(),
+            token_signer: Some(Arc::new(move |account, secret| {
+                signer.secret_token(account.namespace(), account.name(), account.uid(), secret.name())
+            })),
+            node_timings: skeg_controllers::NodeTimings {
+                grace: flags.node_grace_period,
+                eviction_interval: flags.node_eviction_interval,
+            },
+            local_storage: flags.runs(Part::LocalStorage),
+        };
+        tasks.push(Task::spawn(skeg_controllers::run(context.clone(), config)));
     }
+    tasks.extend(flags.runs(Part::Scheduler).then(|| Task::spawn(skeg_scheduler::run(context.clone()))));
     tasks
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use skeg_api::{
-    Object, Resource, Value, View,
+    ApiResult, Object, Resource, Value, View,
     core::{ConfigMap, Namespace, Secret, ServiceAccount, tag},
 };
 use skeg_client::{Cache, Change, Context, Driver, Index, Key};
@@ -11,7 +11,7 @@ use skeg_client::{Cache, Change, Context, Driver, Index, Key};
 use crate::shared::read_live;
 
 /// Signs a token with no expiry for an account, valid while this Secret exists.
-pub type TokenSigner = Arc<dyn Fn(&ServiceAccount, &Secret) -> String + Send + Sync>;
+pub type TokenSigner = Arc<dyn Fn(&ServiceAccount, &Secret) -> ApiResult<String> + Send + Sync>;
 
 const ROOT_CA: &str = "kube-root-ca.crt";
 const ROOT_CA_DESCRIPTION: &str = "Contains the certificate authority that pods can use to verify the API server.";
@@ -107,7 +107,13 @@ pub fn run_tokens(context: &Context, ca_pem: String, sign: TokenSigner) -> impl 
         filled.data_mut().insert("ca.crt", ca_pem.as_bytes());
         filled.data_mut().insert("namespace", key.namespace.as_bytes());
         if secret.data().get("token").is_none_or(|token| token.is_empty()) {
-            filled.data_mut().insert("token", sign(&account, &secret));
+            match sign(&account, &secret) {
+                Ok(token) => filled.data_mut().insert("token", token),
+                Err(error) => {
+                    plan.warn(&secret, "FailedToSignToken", error.message);
+                    return plan.retry();
+                }
+            }
         }
         if filled != secret {
             plan.update(filled);

@@ -98,7 +98,7 @@ impl Target<'_> {
         };
         let custom = match kind {
             "Resource" | "ContainerResource" => {
-                return plan.read_path(&path_of(&list(RESOURCE_METRICS, "", "", &self.selector.to_string())));
+                return plan.read(list(RESOURCE_METRICS, "", "", &self.selector.to_string()));
             }
             "External" => {
                 return plan.read_path(&path_of(&list(
