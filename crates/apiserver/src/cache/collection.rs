@@ -145,6 +145,11 @@ impl Collection {
         state.history.shrink_to_fit();
     }
 
+    /// Ends every watch, so that its client starts another.
+    pub fn close_watches(&self) {
+        self.state.write().subscribers.close_all();
+    }
+
     pub(super) fn revision(&self, state: &State) -> Revision {
         state.last_change.max(self.store_revision.load(Ordering::Acquire))
     }

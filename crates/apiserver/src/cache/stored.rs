@@ -1,4 +1,7 @@
-use std::sync::{Arc, OnceLock};
+use std::sync::{
+    Arc, OnceLock,
+    atomic::{AtomicU64, Ordering},
+};
 
 use bytes::Bytes;
 use skeg_api::Value;
@@ -14,6 +17,8 @@ pub struct Stored {
     pub bytes: usize,
     json: OnceLock<TypedJson>,
     protobuf: OnceLock<Bytes>,
+    /// The custom resource schema under which it is known to need no pruning and no defaults.
+    settled_under: AtomicU64,
 }
 
 /// An object's JSON with `apiVersion` and `kind` first, since the items of a built-in list go without them.
@@ -35,7 +40,14 @@ impl Stored {
     }
 
     fn wrap(value: Value, revision: Revision, bytes: usize) -> Arc<Self> {
-        Arc::new(Self { value, revision, bytes, json: OnceLock::new(), protobuf: OnceLock::new() })
+        Arc::new(Self {
+            value,
+            revision,
+            bytes,
+            json: OnceLock::new(),
+            protobuf: OnceLock::new(),
+            settled_under: AtomicU64::new(0),
+        })
     }
 
     pub fn namespace(&self) -> &str {
@@ -70,6 +82,14 @@ impl Stored {
     /// The message, without an envelope.
     pub fn protobuf(&self, shape: &Shape) -> &Bytes {
         self.protobuf.get_or_init(|| protobuf::encode_message(&self.value, shape).into_boxed_slice().into())
+    }
+
+    pub fn is_settled_under(&self, schema: u64) -> bool {
+        self.settled_under.load(Ordering::Relaxed) == schema
+    }
+
+    pub fn settle_under(&self, schema: u64) {
+        self.settled_under.store(schema, Ordering::Relaxed);
     }
 }
 

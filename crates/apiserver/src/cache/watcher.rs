@@ -135,6 +135,14 @@ impl Subscribers {
             }
         }
     }
+
+    pub fn close_all(&mut self) {
+        for subscriber in self.0.values().flatten() {
+            let mut inbox = subscriber.inbox.lock();
+            inbox.is_closed = true;
+            inbox.wake();
+        }
+    }
 }
 
 impl Inbox {
