@@ -71,7 +71,15 @@ pub fn groups(core: &Core) -> Groups {
     core.resources()
         .iter()
         .for_each(|resource| add(value!({"groupVersion": resource.api_version, "resources": entries(resource)})));
-    core.extensions.read().iter().flat_map(|extension| extension.resource_lists()).for_each(add);
+    let remote = core.aggregated_resource_lists();
+    let is_replaced = |list: &Value| remote.iter().any(|other| other["groupVersion"] == list["groupVersion"]);
+    core.extensions
+        .read()
+        .iter()
+        .flat_map(|extension| extension.resource_lists())
+        .filter(|list| !is_replaced(list))
+        .for_each(&mut add);
+    remote.iter().cloned().for_each(add);
     for (_, lists) in &mut groups {
         lists.sort_by_cached_key(|list| version_order(&ResourceId::new(list["groupVersion"].str(), "").version));
     }

@@ -8,6 +8,7 @@
 
 mod access;
 mod admission;
+mod aggregation;
 mod bootstrap;
 mod cache;
 mod discovery;
@@ -18,6 +19,7 @@ mod in_process;
 mod keys;
 mod pipeline;
 mod registry;
+mod remote;
 mod server;
 #[cfg(test)]
 mod tests;

@@ -14,8 +14,8 @@ use skeg_store::{MemoryStore, SqliteStore, Store, StoreError};
 use tokio::{net::TcpListener, task::JoinSet};
 
 use crate::{
-    Extension, User, access, admission, bootstrap, cache::Cache, http, in_process::InProcess, keys::Keys, pipeline,
-    registry::Registry,
+    Extension, User, access, admission, aggregation, bootstrap, cache::Cache, http, in_process::InProcess, keys::Keys,
+    pipeline, registry::Registry,
 };
 
 pub struct Config {
@@ -64,6 +64,7 @@ pub(crate) struct Core {
     pub store: Box<dyn Store>,
     pub registry: Registry,
     pub access: access::State,
+    pub aggregation: aggregation::State,
     pub admission: admission::State,
     pub reservations: pipeline::Reservations,
     pub http: http::State,
@@ -102,6 +103,7 @@ impl Server {
             registry: Registry::new(&cache),
             cache,
             access: Default::default(),
+            aggregation: Default::default(),
             admission: Default::default(),
             reservations: Default::default(),
             http: Default::default(),

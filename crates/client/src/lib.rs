@@ -23,5 +23,5 @@ pub use client::{Client, found};
 pub use context::{Clock, Context, Task, backoff};
 pub use driver::{Action, Driver, Failure, Plan, Queue};
 pub use events::{Recorder, Severity, reference_to};
-pub use https::{Endpoint, Https, escaped, path_of};
+pub use https::{Endpoint, Https, escaped, path_of, wire};
 pub use kubeconfig::{Kubeconfig, KubeconfigError, tls_config};

@@ -78,6 +78,11 @@ impl<'a> At<'a> {
         At { value, ..*self }
     }
 
+    /// The same place, where the old value is not the one at the same path.
+    pub fn with_old<'b>(&'b self, old: &'b Value) -> At<'b> {
+        At { old, ..*self }
+    }
+
     /// The same value under a path from the root.
     pub fn renamed<'b>(&'b self, path: &'b str) -> At<'b> {
         At { path: Path::Field(&Path::Root, path), ..*self }
@@ -153,6 +158,10 @@ impl<'a> At<'a> {
     pub fn error_count(&self) -> usize {
         self.report.error_count()
     }
+
+    pub fn has_fault(&self, faults: &[Fault]) -> bool {
+        self.report.errors.borrow().iter().any(|error| faults.contains(&error.fault))
+    }
 }
 
 /// Reporting.
@@ -178,11 +187,8 @@ impl At<'_> {
     pub fn warn(&self, warning: impl Display) {
         let mut warnings = self.report.warnings.borrow_mut();
         if warnings.len() < MAX_FINDINGS {
-            warnings.push(if matches!(self.path, Path::Root) {
-                warning.to_string()
-            } else {
-                format!("{}: {warning}", self.path)
-            });
+            let path = self.path.to_string();
+            warnings.push(if path.is_empty() { warning.to_string() } else { format!("{path}: {warning}") });
         }
     }
 }

@@ -16,6 +16,7 @@ pub fn defaults() -> &'static Defaults {
             autoscaling::DEFAULTS,
             batch::DEFAULTS,
             core::DEFAULTS,
+            custom::DEFAULTS,
             devices::DEFAULTS,
             flowcontrol::DEFAULTS,
             networking::DEFAULTS,

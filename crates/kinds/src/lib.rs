@@ -12,6 +12,7 @@ mod autoscaling;
 mod batch;
 mod certificates;
 mod core;
+pub mod custom;
 mod defaults;
 mod devices;
 mod error;
@@ -31,6 +32,7 @@ pub mod table;
 #[cfg(test)]
 mod testing;
 
+pub use admission::Environment;
 pub use at::{At, Report};
 pub use defaults::defaults;
 pub use error::{Fault, FieldError, invalid};
@@ -62,6 +64,7 @@ pub fn builtin(api_version: &str, plural: &str) -> &'static Kind {
         (_, "validatingwebhookconfigurations") => &admission::VALIDATING_WEBHOOKS,
         (_, "validatingadmissionpolicies") => &admission::POLICY,
         (_, "validatingadmissionpolicybindings") => &admission::POLICY_BINDING,
+        (_, "customresourcedefinitions") => &custom::DEFINITION,
         (_, "apiservices") => &registration::API_SERVICE,
         (_, "controllerrevisions") => &apps::CONTROLLER_REVISION,
         (_, "daemonsets") => &apps::DAEMON_SET,

@@ -55,7 +55,13 @@ pub fn prepare(links: &mut Links, config: &Config) -> Result<u32> {
     let link = links.ensure_bridge(ANCHOR_LINK).during(format!("create the link {ANCHOR_LINK}"))?.index;
     let clash = |found: &Address| {
         // CNI plugins give the host addresses in the pod range.
-        let range = config.cni.is_none().then_some(ranges.pods).into_iter().chain([ranges.services]).find(|range| range.contains(&found.address))?;
+        let range = config
+            .cni
+            .is_none()
+            .then_some(ranges.pods)
+            .into_iter()
+            .chain([ranges.services])
+            .find(|range| range.contains(&found.address))?;
         let message = "choose another with --pod-range or --service-range";
         Some(format!("the range {range} holds this host's address {}; {message}", found.address))
     };

@@ -4,7 +4,9 @@
 
 mod definitions;
 mod paths;
+mod protobuf;
 
+pub use protobuf::v2_protobuf;
 use skeg_api::{Map, ResourceId, Text, Value, value};
 
 use crate::definitions::Definitions;

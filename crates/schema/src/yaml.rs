@@ -18,20 +18,27 @@ pub fn parse(yaml: &[u8]) -> Result<Value, YamlError> {
     Ok(parse_with_duplicates(yaml)?.0)
 }
 
-/// Also says which key appeared twice, if one did.
+/// Also gives a message for each key that appeared twice, or in YAML proper for the first.
 pub fn parse_with_duplicates(yaml: &[u8]) -> Result<(Value, Vec<Text>), YamlError> {
     // kubectl sends JSON under YAML's media type, and JSON reads many times faster.
-    if let Ok(parsed) = Value::from_json_with_duplicates(yaml) {
+    if let Ok(parsed) = json_with_duplicates(yaml) {
         return Ok(parsed);
     }
     let first = |policy| Ok(read(yaml, policy)?.into_iter().next().unwrap_or_default());
     match first(DuplicateKeyPolicy::Error) {
         Ok(value) => Ok((value, Vec::new())),
-        Err(serde_saphyr::Error::DuplicateMappingKey { key, .. }) => {
-            Ok((first(DuplicateKeyPolicy::LastWins)?, vec![key.unwrap_or_default().into()]))
+        Err(serde_saphyr::Error::DuplicateMappingKey { key, location, .. }) => {
+            let message = format!("line {}: key {:?} already set in map", location.line(), key.unwrap_or_default());
+            Ok((first(DuplicateKeyPolicy::LastWins)?, vec![message.into()]))
         }
         Err(error) => Err(error.into()),
     }
+}
+
+/// The same for JSON.
+pub fn json_with_duplicates(json: &[u8]) -> serde_json::Result<(Value, Vec<Text>)> {
+    let (value, paths) = Value::from_json_with_duplicates(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json))?;
+    Ok((value, paths.iter().map(|path| format!("duplicate field {path:?}").into()).collect()))
 }
 
 /// Every document that is not empty.
@@ -77,7 +84,10 @@ mod tests {
 
     #[test]
     fn the_last_duplicate_wins_and_is_named() {
-        assert_eq!(parse_with_duplicates(b"a: 1\na: 2\n").unwrap(), (value!({"a": 2}), vec!["a".into()]));
+        assert_eq!(
+            parse_with_duplicates(b"a: 1\na: 2\n").unwrap(),
+            (value!({"a": 2}), vec![r#"line 2: key "a" already set in map"#.into()])
+        );
     }
 
     #[test]

@@ -33,7 +33,13 @@ pub struct Flags {
     #[arg(long, value_name = "DIR", default_value = "/etc/cni/net.d", requires = "cni")]
     cni_config_dir: PathBuf,
     /// Where the CNI plugins are
-    #[arg(long, value_name = "DIR", value_delimiter = ',', default_value = "/opt/cni/bin,/usr/lib/cni", requires = "cni")]
+    #[arg(
+        long,
+        value_name = "DIR",
+        value_delimiter = ',',
+        default_value = "/opt/cni/bin,/usr/lib/cni",
+        requires = "cni"
+    )]
     cni_bin_dir: Vec<PathBuf>,
     #[command(flatten)]
     options: skeg_node::Options,
@@ -78,7 +84,9 @@ impl Flags {
         data: &DataDir,
     ) -> Result<PodNetwork> {
         let state_dir = data.private_folder("network")?;
-        let cni = self.cni.then(|| CniFolders { configuration: self.cni_config_dir.clone(), programs: self.cni_bin_dir.clone() });
+        let cni = self
+            .cni
+            .then(|| CniFolders { configuration: self.cni_config_dir.clone(), programs: self.cni_bin_dir.clone() });
         Ok(PodNetwork::open(skeg_network::Config { node_name: name.into(), node_address, ranges, state_dir, cni })?)
     }
 

@@ -14,7 +14,7 @@ impl Value {
         Ok(Self::from_json_with_duplicates(json)?.0)
     }
 
-    /// Also names the keys that appeared twice in one map.
+    /// Also gives the path of each key that appeared twice in one map.
     pub fn from_json_with_duplicates(json: &[u8]) -> serde_json::Result<(Self, Vec<Text>)> {
         // One check of the whole text is cheaper than serde_json's check of each string.
         let text = str::from_utf8(json).map_err(serde_json::Error::custom)?;
@@ -85,6 +85,18 @@ struct Builder {
     duplicates: Vec<Text>,
 }
 
+const MAX_DUPLICATES: usize = 100;
+
+impl Builder {
+    /// Puts a step in front of the paths of the duplicates past the first `known`. Gives how many there are now.
+    fn place_duplicates(&mut self, known: usize, step: fmt::Arguments) -> usize {
+        for path in &mut self.duplicates[known..] {
+            *path = format!("{step}{}{path}", if path.starts_with('[') { "" } else { "." }).into();
+        }
+        self.duplicates.len()
+    }
+}
+
 impl<'de> DeserializeSeed<'de> for &mut Builder {
     type Value = Value;
 
@@ -130,7 +142,9 @@ impl<'de> Visitor<'de> for &mut Builder {
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut input: A) -> Result<Value, A::Error> {
         let start = self.items.len();
+        let mut known = self.duplicates.len();
         while let Some(item) = input.next_element_seed(&mut *self)? {
+            known = self.place_duplicates(known, format_args!("[{}]", self.items.len() - start));
             self.items.push(item);
         }
         Ok(Value::List(self.items.drain(start..).collect()))
@@ -141,10 +155,14 @@ impl<'de> Visitor<'de> for &mut Builder {
         while let Some(key) = input.next_key_seed(&mut *self)? {
             // YAML allows any scalar as a key.
             let key = if let Value::Str(text) = key { text } else { key.to_string().into() };
+            let known = self.duplicates.len();
             let value = input.next_value_seed(&mut *self)?;
+            self.place_duplicates(known, format_args!("{key}"));
             self.entries.push((key, value));
         }
         let entries: EcoVec<_> = self.entries.drain(start..).collect();
-        Ok(Value::Map(Map::from_entries(entries, |key| self.duplicates.push(key.clone()))))
+        Ok(Value::Map(Map::from_entries(entries, |key| {
+            self.duplicates.extend((self.duplicates.len() < MAX_DUPLICATES).then(|| key.clone()))
+        })))
     }
 }

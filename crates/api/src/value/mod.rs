@@ -296,6 +296,12 @@ mod tests {
     }
 
     #[test]
+    fn duplicates_are_named_by_path() {
+        let (_, duplicates) = Value::from_json_with_duplicates(br#"{"a": [0, {"b": {"c": 1, "c": 2}}]}"#).unwrap();
+        assert_eq!(duplicates, ["a[1].b.c"]);
+    }
+
+    #[test]
     fn a_value_is_three_words() {
         assert_eq!(size_of::<Value>(), 3 * size_of::<u64>());
     }

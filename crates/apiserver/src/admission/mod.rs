@@ -3,12 +3,16 @@
 mod certificates;
 mod classes;
 mod limits;
+mod matching;
 mod namespace;
 mod node_restriction;
 mod pod_security;
+mod policy;
 mod quota;
+mod review;
 mod scheduling;
 mod service_account;
+mod webhooks;
 
 use std::fmt::Display;
 
@@ -18,6 +22,8 @@ use crate::{errors, pipeline::Call, server::Core};
 
 #[derive(Default)]
 pub struct State {
+    webhooks: webhooks::State,
+    policies: policy::State,
     quota_turn: tokio::sync::Mutex<()>,
 }
 
@@ -91,6 +97,11 @@ impl Core {
     pub(crate) async fn admit_mutating(&self, admission: &Admission<'_>, object: &mut Value) -> ApiResult<()> {
         namespace::enforce_lifecycle(self, admission, object)?;
         service_account::await_default(self, admission, object).await?;
+        self.mutate_builtin(admission, object)?;
+        webhooks::mutate(self, admission, object).await
+    }
+
+    fn mutate_builtin(&self, admission: &Admission, object: &mut Value) -> ApiResult<()> {
         let sent = object.clone();
         MUTATORS.iter().try_for_each(|mutate| mutate(self, admission, object))?;
         if !object.shares(&sent) && object.is_set() {
@@ -101,6 +112,8 @@ impl Core {
 
     pub(crate) async fn admit_validating(&self, admission: &Admission<'_>, object: &Value) -> ApiResult<()> {
         VALIDATORS.iter().try_for_each(|validate| validate(self, admission, object))?;
+        policy::enforce(self, admission, object).await?;
+        webhooks::validate(self, admission, object).await?;
         // Last, so that nothing is charged for a write that is then refused.
         quota::charge(self, admission, object).await
     }

@@ -1,6 +1,7 @@
 //! What the server itself keeps in the API: the objects that every cluster starts with, and those that mirror others.
 
 mod addresses;
+mod definitions;
 mod objects;
 
 use std::{sync::Arc, time::Duration};
@@ -26,6 +27,8 @@ pub async fn run(core: &Arc<Core>) -> ApiResult<JoinSet<()>> {
     let mut tasks = JoinSet::new();
     tasks.spawn(forget_history(core.clone()));
     tasks.spawn(addresses::mirror(core.clone()));
+    tasks.spawn(definitions::establish(core.clone()));
+    tasks.spawn(crate::aggregation::check_availability(core.clone()));
     Ok(tasks)
 }
 

@@ -12,7 +12,7 @@ use crate::{errors, pipeline, registry::Resource};
 
 const MAX_BYTES: usize = 3 << 20;
 
-/// A value, and the keys that it had twice.
+/// A value, and a message for each key that it had twice.
 type Parsed = (Value, Vec<Text>);
 
 pub async fn read(headers: &HeaderMap, body: Incoming) -> ApiResult<Bytes> {
@@ -61,9 +61,7 @@ pub fn verb(target: &Target, resource: &Resource, headers: &HeaderMap, body: Byt
 fn parse(media_type: &str, body: &[u8], protobuf_shape: Option<&Shape>) -> ApiResult<Parsed> {
     match (media_type, protobuf_shape) {
         ("" | "application/json", _) => {
-            let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
-            Value::from_json_with_duplicates(json)
-                .map_err(|error| ApiError::bad_request(format!("invalid JSON: {error}")))
+            yaml::json_with_duplicates(body).map_err(|error| ApiError::bad_request(format!("invalid JSON: {error}")))
         }
         ("application/yaml", _) => yaml::parse_with_duplicates(body).map_err(ApiError::bad_request),
         (protobuf::MEDIA_TYPE, Some(shape)) => {

@@ -16,6 +16,7 @@ use crate::{Body, KUBERNETES_VERSION, access::tokens, discovery, errors, full_bo
 
 const JSON: &str = "application/json";
 const TEXT: &str = "text/plain; charset=utf-8";
+const PROTOBUF_V2: &str = "application/com.github.proto-openapi.spec.v2.v1.0+protobuf";
 const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList";
 const ROOT_PATHS: &str = "/.well-known/openid-configuration /api /apis /healthz /livez /metrics /openapi/v2 /openapi/v3 /openid/v1/jwks /readyz /version";
 
@@ -48,6 +49,15 @@ pub fn serve<B>(core: &Core, target: &Target, request: &Request<B>) -> ApiResult
         [".well-known", "openid-configuration"] => json(JSON, openid_configuration(core)),
         ["openid", "v1", "jwks"] => json("application/jwk-set+json", value!({"keys": [tokens::public_key(core)]})),
         [root @ ("api" | "apis")] if wants_aggregated() => json(AGGREGATED, discovery::aggregated(core, root == "api")),
+        ["openapi", "v2"]
+            if media::offers(headers)
+                .iter()
+                .any(|offer| offer.media_type().starts_with("application/com.github.proto-openapi.spec.v2")) =>
+        {
+            Ok(openapi(core, request, &core.resources(), PROTOBUF_V2, |served| {
+                skeg_openapi::v2_protobuf(&skeg_openapi::v2(served, KUBERNETES_VERSION))
+            }))
+        }
         ["openapi", "v2"] => Ok(openapi(core, request, &core.resources(), JSON, |served| {
             skeg_openapi::v2(served, KUBERNETES_VERSION).to_json()
         })),

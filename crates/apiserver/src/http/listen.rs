@@ -1,11 +1,14 @@
 use std::{convert::Infallible, io, net::SocketAddr, sync::Arc, time::Duration};
 
-use hyper::service::service_fn;
+use bytes::Bytes;
+use http_body_util::Full;
+use hyper::{Request, Response, body::Incoming, client::conn::http1, service::service_fn};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     server::conn::auto,
 };
 use tokio::{
+    io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpStream},
     task::JoinSet,
     time::timeout,
@@ -47,8 +50,30 @@ async fn connection(core: Arc<Core>, acceptor: TlsAcceptor, stream: TcpStream, p
     let stream = timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream)).await??;
     let certified =
         stream.get_ref().1.peer_certificates().and_then(<[_]>::first).map(|leaf| user_of(leaf)).transpose()?;
-    let service = service_fn(move |mut request| {
-        hyper::Request::extensions_mut(&mut request).insert(Peer(peer));
+    serve_http(core, certified, stream, peer).await
+}
+
+/// One request from this process to a route that only HTTP reaches: an extension's, or an aggregated server's.
+pub async fn loopback(
+    core: &Arc<Core>,
+    user: &User,
+    request: Request<Full<Bytes>>,
+) -> hyper::Result<Response<Incoming>> {
+    let (ours, theirs) = tokio::io::duplex(SEND_BUFFER_BYTES);
+    let served = serve_http(core.clone(), Some(user.clone()), theirs, ([127, 0, 0, 1], 0).into());
+    let (mut sender, connection) = http1::handshake(TokioIo::new(ours)).await?;
+    tokio::spawn(async move { tokio::join!(served, connection) });
+    sender.send_request(request).await
+}
+
+async fn serve_http(
+    core: Arc<Core>,
+    certified: Option<User>,
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    peer: SocketAddr,
+) -> io::Result<()> {
+    let service = service_fn(move |mut request: Request<Incoming>| {
+        request.extensions_mut().insert(Peer(peer));
         let response = Box::pin(super::handle(core.clone(), certified.clone(), request));
         async move { Ok::<_, Infallible>(response.await) }
     });

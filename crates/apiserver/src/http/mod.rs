@@ -13,7 +13,7 @@ use std::{sync::Arc, time::Duration};
 
 use http::{HeaderMap, Method, header};
 use hyper::{Request, Response, body::Incoming};
-pub use listen::serve;
+pub use listen::{loopback, serve};
 use skeg_api::{ApiError, ApiResult, Reason, Value, Verb};
 
 use self::{media::Media, target::Target};
@@ -58,11 +58,13 @@ async fn route(
     mut request: Request<Incoming>,
     warnings: &mut Vec<String>,
 ) -> ApiResult<Response<Body>> {
+    let aggregated = core.aggregated_server(&target.attributes);
     let claim = core
         .extensions
         .read()
         .iter()
-        .find_map(|extension| Some((extension.claims(&target.attributes)?, extension.clone())));
+        .find_map(|extension| Some((extension.claims(&target.attributes)?, extension.clone())))
+        .filter(|_| aggregated.is_none());
     if let Some((Access::Public, extension)) = claim {
         target.attributes.user = certified.unwrap_or_else(access::anonymous);
         return extension.handle(target.attributes, request).await;
@@ -73,6 +75,9 @@ async fn route(
         return Box::pin(hand_over(core, access, extension, target, request)).await;
     }
     core.authorize(&target.attributes)?;
+    if let Some(server) = aggregated {
+        return Box::pin(server.proxy(core, &target.attributes.user, request)).await;
+    }
     if target.attributes.verb == "watch" {
         return watch(core, &target, request.headers(), warnings).await;
     }

@@ -1,6 +1,7 @@
 //! What happens to a request once it is authorized.
 
 mod allocation;
+mod conversion;
 mod delete;
 mod pods;
 mod produce;
@@ -15,8 +16,10 @@ use std::sync::Arc;
 
 pub use allocation::Reservations;
 
+pub use delete::CUSTOM_CLEANUP;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
+pub use pods::set_condition;
 
 pub use produce::unsupported_patch;
 use skeg_api::{ApiError, ApiResult, Options, PatchType, Request, Text, Value, Verb, value};
@@ -36,7 +39,7 @@ pub struct Call {
     pub name: Text,
     pub subresource: Text,
     pub options: Options,
-    /// Keys that the body had twice.
+    /// A message for each key that the body had twice.
     pub duplicates: Vec<Text>,
     warnings: Mutex<Vec<String>>,
 }

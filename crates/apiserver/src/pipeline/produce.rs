@@ -100,9 +100,8 @@ impl Call {
 
         let Conformed { value: mut object, unknown_fields } =
             (expected.conform)(&object, old).map_err(|error| cannot_handle(error.to_string()))?;
-        let duplicates = self.duplicates.iter().map(|key| format!("duplicate field {key:?}"));
-        let oddities: Vec<_> =
-            duplicates.chain(unknown_fields.iter().map(|path| format!("unknown field {path:?}"))).collect();
+        let unknown = unknown_fields.iter().map(|path| format!("unknown field {path:?}"));
+        let oddities: Vec<_> = unknown.chain(self.duplicates.iter().map(Text::to_string)).collect();
         match self.options.field_validation.as_str() {
             "Strict" if !oddities.is_empty() => {
                 return Err(cannot_handle(format!("strict decoding error: {}", oddities.join(", "))));
@@ -175,8 +174,8 @@ impl Core {
         if !configuration["metadata"]["managedFields"].is_zero() {
             return Err(ApiError::bad_request("metadata.managedFields must be nil"));
         }
-        if let (Some(key), "Strict") = (call.duplicates.first(), call.options.field_validation.as_str()) {
-            return Err(ApiError::bad_request(format!("error strict decoding YAML: key {key:?} already set in map")));
+        if let (Some(duplicate), "Strict") = (call.duplicates.first(), call.options.field_validation.as_str()) {
+            return Err(ApiError::bad_request(format!("error strict decoding YAML: {duplicate}")));
         }
         let force = call.options.force == Some(true);
         match self.with_writer(call, |writer| writer.apply(old, configuration, force)) {

@@ -1,7 +1,5 @@
 //! Gets and lists.
 
-use std::sync::Arc;
-
 use base64::prelude::*;
 use skeg_api::{ApiError, ApiResult, FieldSelector, Reason, Requirement, Text, Value, value};
 use skeg_kinds::Fault;
@@ -11,7 +9,6 @@ use super::{Call, Reply};
 use crate::{
     cache::{Filter, Stored},
     errors,
-    registry::Resource,
     server::Core,
 };
 
@@ -165,36 +162,6 @@ impl Core {
                 Err(ApiError::bad_request("specifying resource version is not allowed when using continue"))
             }
         }
-    }
-
-    /// A stored object, as this version of its resource serves it. Usually that is the very same.
-    pub(crate) async fn present(&self, resource: &Resource, stored: Arc<Stored>) -> ApiResult<Arc<Stored>> {
-        if resource.is_builtin() && resource.rules.conversion.is_none() {
-            return Ok(stored);
-        }
-        Box::pin(self.present_all(resource, vec![stored]))
-            .await?
-            .pop()
-            .ok_or_else(|| ApiError::internal("conversion lost an object"))
-    }
-
-    pub(super) async fn present_all(
-        &self,
-        resource: &Resource,
-        objects: Vec<Arc<Stored>>,
-    ) -> ApiResult<Vec<Arc<Stored>>> {
-        if resource.rules.conversion.is_none() {
-            return Ok(objects);
-        }
-        objects
-            .iter()
-            .map(|stored| resource.to_served(stored.value.clone()).map(Stored::transient).map_err(ApiError::internal))
-            .collect()
-    }
-
-    /// An object in the working form, at the version that is stored.
-    pub(crate) async fn stored_form(&self, _resource: &Resource, working: Value) -> ApiResult<Value> {
-        Ok(working)
     }
 
     /// The control plane is this process, so it is healthy whenever it answers.

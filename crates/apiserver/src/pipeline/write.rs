@@ -37,7 +37,7 @@ impl Core {
             let stored = call.resource.collection.get(&call.namespace, &call.name);
             let current = self.current(call, stored).await?;
             let is_create = current.stored.is_none();
-            if is_create && !call.name.is_empty() {
+            if is_create {
                 self.check_may_create(call)?;
             }
             let mut new =
@@ -57,9 +57,16 @@ impl Core {
         }
     }
 
-    /// Of a PUT or a PATCH that finds no object.
     fn check_may_create(&self, call: &Call) -> ApiResult<()> {
+        if call.resource.custom.as_ref().is_some_and(|custom| custom.definition.is_terminating) {
+            return Err(errors::forbidden(
+                &call.resource.id,
+                &call.name,
+                "create not allowed while custom resource definition is terminating",
+            ));
+        }
         let creates = match call.verb {
+            Verb::Create(_) => return Ok(()),
             Verb::Patch(patch_type, _) => patch_type == PatchType::Apply,
             _ => call.resource.rules.creates_on_update,
         };

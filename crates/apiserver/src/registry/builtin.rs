@@ -56,6 +56,7 @@ fn resource(row: &ResourceRow, all_subresources: &[ResourceRow], cache: &Cache) 
         collection: cache.collection(&ResourceId::new(stored_api_version, row.name).group, row.name),
         subresources,
         id,
+        custom: None,
     }
 }
 

@@ -5,6 +5,7 @@ use skeg_kinds::{At, Kind, table};
 use skeg_openapi::{Served, Subresource};
 use skeg_schema::{Conformed, DecodeError, Shape, ownership::FieldSet};
 
+use super::Custom;
 use crate::cache::Collection;
 
 /// A resource at one version: all that the pipeline needs to know of it.
@@ -33,6 +34,7 @@ pub struct Resource {
     pub fixed_by_main: FieldSet,
     pub fixed_by_status: FieldSet,
     pub collection: Arc<Collection>,
+    pub custom: Option<Custom>,
 }
 
 /// Dotted paths into an object that has a `scale` subresource.
@@ -57,17 +59,24 @@ impl Resource {
 
     /// Custom resources have no protobuf form and no strategic merge, and their lists' items keep their kind.
     pub fn is_builtin(&self) -> bool {
-        matches!(self.shape, Shape::Builtin { .. })
+        self.custom.is_none()
     }
 
     /// Checks the types of what a client sent, drops unknown fields and fills in defaults.
     pub fn conform(&self, object: &Value, known: &Value) -> Result<Conformed, DecodeError> {
-        skeg_kinds::defaults().conform(object, &self.shape, known)
+        match &self.custom {
+            Some(custom) => custom.schema.conform(object, known),
+            None => skeg_kinds::defaults().conform(object, &self.shape, known),
+        }
     }
 
     /// The same for an object in the working form.
     pub fn conform_working(&self, object: &Value, known: &Value) -> Result<Value, DecodeError> {
-        Ok(skeg_kinds::defaults().conform(object, &self.working_shape, known)?.value)
+        match self.rules.conversion {
+            Some(_) => skeg_kinds::defaults().conform(object, &self.working_shape, known),
+            None => self.conform(object, known),
+        }
+        .map(|conformed| conformed.value)
     }
 
     pub fn to_working(&self, mut object: Value) -> Result<Value, DecodeError> {
@@ -85,25 +94,34 @@ impl Resource {
     }
 
     pub fn stored_api_version(&self) -> &str {
-        self.rules.conversion.as_ref().map_or(&self.api_version, |conversion| conversion.stored_api_version)
+        match (&self.custom, &self.rules.conversion) {
+            (Some(custom), _) => &custom.definition.stored_api_version,
+            (_, Some(conversion)) => conversion.stored_api_version,
+            _ => &self.api_version,
+        }
     }
 
     pub fn validate(&self, root: At) {
-        if root.subresource == "status" { (self.rules.validate_status)(root) } else { (self.rules.validate)(root) }
+        match &self.custom {
+            Some(custom) => custom.schema.validate(root),
+            None if root.subresource == "status" => (self.rules.validate_status)(root),
+            None => (self.rules.validate)(root),
+        }
     }
 
     /// Tells one revision of a CRD from another.
     pub fn definition_id(&self) -> u64 {
-        0
+        self.custom.as_ref().map_or(0, |custom| custom.definition.id)
     }
 
     pub fn columns(&self) -> Value {
-        table::columns(self.rules.columns)
+        self.custom.as_ref().and_then(Custom::columns).unwrap_or_else(|| table::columns(self.rules.columns))
     }
 
     /// Of an object as it is served.
     pub fn cells(&self, object: &Value, now: Time) -> Value {
-        table::cells(self.rules, &self.to_working(object.clone()).unwrap_or_default(), now)
+        let declared = self.custom.as_ref().and_then(|custom| custom.cells(object, now));
+        declared.unwrap_or_else(|| table::cells(self.rules, &self.to_working(object.clone()).unwrap_or_default(), now))
     }
 
     pub fn for_openapi(&self) -> Served {
@@ -114,7 +132,7 @@ impl Resource {
             namespaced: self.namespaced,
             verbs: self.verbs.clone(),
             subresources: self.subresources.clone(),
-            schema: Value::Null,
+            schema: self.custom.as_ref().map(|custom| &custom.schema.root).into(),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The API over one HTTP/2 connection, which is made on demand to whichever server answers.
 
-mod wire;
+pub mod wire;
 
 use std::{
     io,
@@ -197,8 +197,7 @@ impl Api for Https {
 
     fn watch(&self, request: Request) -> BoxFuture<'_, ApiResult<WatchStream>> {
         Box::pin(async move {
-            let path = path_of(&request);
-            let path = format!("{path}{}watch=true", if path.contains('?') { '&' } else { '?' });
+            let path = wire::watch_path_of(&request);
             let response = within_limit(self.send(wire::encode(&Verb::List, &path)?)).await?;
             Ok(wire::events(response.into_body()))
         })

@@ -51,7 +51,12 @@ pub fn path_of(request: &Request) -> String {
     path
 }
 
-pub(super) fn encode(verb: &Verb, path: &str) -> ApiResult<http::Request<Full<Bytes>>> {
+pub fn watch_path_of(request: &Request) -> String {
+    let path = path_of(request);
+    format!("{path}{}watch=true", if path.contains('?') { '&' } else { '?' })
+}
+
+pub fn encode(verb: &Verb, path: &str) -> ApiResult<http::Request<Full<Bytes>>> {
     let json = "application/json";
     let (method, body, media_type) = match verb {
         Verb::Get | Verb::List => (Method::GET, None, json),
@@ -65,11 +70,11 @@ pub(super) fn encode(verb: &Verb, path: &str) -> ApiResult<http::Request<Full<By
     head.header(header::ACCEPT, "application/json, */*").body(body).map_err(ApiError::bad_request)
 }
 
-pub(super) async fn read_body(body: Incoming) -> ApiResult<Bytes> {
+pub async fn read_body(body: Incoming) -> ApiResult<Bytes> {
     Ok(body.collect().await.map_err(cut_short)?.to_bytes())
 }
 
-pub(super) async fn refusal(response: http::Response<Incoming>) -> ApiError {
+pub async fn refusal(response: http::Response<Incoming>) -> ApiError {
     let code = response.status().as_u16();
     match read_body(response.into_body()).await {
         Ok(body) => ApiError::from_status(
@@ -82,7 +87,7 @@ pub(super) async fn refusal(response: http::Response<Incoming>) -> ApiError {
     }
 }
 
-pub(super) fn decode(json: &[u8]) -> ApiResult<Value> {
+pub fn decode(json: &[u8]) -> ApiResult<Value> {
     let mut reply =
         Value::from_json(json).map_err(|error| ApiError::internal(format!("a reply is not JSON: {error}")))?;
     let (api_version, kind) = (reply["apiVersion"].clone(), reply["kind"].text());
@@ -96,7 +101,7 @@ pub(super) fn decode(json: &[u8]) -> ApiResult<Value> {
 }
 
 /// One event for each line.
-pub(super) fn events(body: Incoming) -> WatchStream {
+pub fn events(body: Incoming) -> WatchStream {
     let next = |(mut body, mut buffer): (Incoming, BytesMut)| async move {
         let mut searched = 0;
         loop {
@@ -127,7 +132,7 @@ fn event(line: &[u8]) -> ApiResult<WatchEvent> {
     }
 }
 
-pub(super) fn cut_short(error: hyper::Error) -> ApiError {
+pub fn cut_short(error: hyper::Error) -> ApiError {
     let cause = std::error::Error::source(&error).map(|cause| format!(": {cause}")).unwrap_or_default();
     ApiError::unavailable(format!("the connection to the server failed: {error}{cause}"))
 }

@@ -1,11 +1,13 @@
 //! The kinds that configure admission: webhooks and policies.
 
+mod expressions;
 mod policy;
 mod webhooks;
 
+pub use expressions::Environment;
 pub(crate) use policy::{POLICY, POLICY_BINDING};
 use skeg_api::{Value, names, value};
-pub(crate) use webhooks::{MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS};
+pub(crate) use webhooks::{MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS, client_config, review_versions};
 
 use crate::{
     At,
@@ -71,9 +73,9 @@ fn rule(at: At) {
     at.field("scope").one_of(&["*", "Cluster", "Namespaced"]);
 }
 
-fn match_conditions(at: At, check: impl Fn(At)) {
+fn match_conditions(at: At, environment: &Environment) {
     at.max_items(64).unique("name").each(|condition| {
         condition.field("name").required().is(names::qualified_name);
-        condition.field("expression").required().with(&check);
+        environment.check(condition.field("expression").required(), &skeg_cel::Type::BOOL);
     });
 }

@@ -1,5 +1,8 @@
 use skeg_api::{names, value};
 
+use skeg_cel::Type;
+
+use super::Environment;
 use crate::{At, Kind, meta, syntax, table};
 
 pub(crate) static POLICY: Kind = Kind {
@@ -53,17 +56,23 @@ fn policy(at: At) {
             spec.field(field).missing("validations or auditAnnotations must contain at least one item");
         }
     }
-    super::match_conditions(spec.field("matchConditions"), |_| {});
+    let mut environment = Environment::new(spec.value);
+    super::match_conditions(spec.field("matchConditions"), &environment);
     spec.field("variables").unique("name").each(|variable| {
         variable.field("name").required().is(|name| {
             let is_identifier = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
                 && !name.starts_with(|first: char| first.is_ascii_digit());
             syntax::unless(is_identifier, "name is not a valid CEL identifier")
         });
-        variable.field("expression").required();
+        if let (Err(error), true) =
+            (environment.declare(variable.value), variable.field("expression").required().is_set())
+        {
+            variable.field("expression").invalid(error);
+        }
     });
     spec.field("validations").each(|validation| {
-        validation.field("expression").required();
+        environment.check(validation.field("expression").required(), &Type::BOOL);
+        environment.check(validation.field("messageExpression"), &Type::STRING);
         validation.field("message").is(|message| {
             syntax::unless(
                 !message.trim().is_empty() && !message.trim().contains('\n'),
@@ -74,7 +83,7 @@ fn policy(at: At) {
     });
     spec.field("auditAnnotations").max_items(20).unique("key").each(|annotation| {
         annotation.field("key").required().is(names::qualified_name);
-        annotation.field("valueExpression").required().max_bytes(5 << 10);
+        environment.check(annotation.field("valueExpression").required().max_bytes(5 << 10), &Type::STRING);
     });
 }
 

@@ -33,7 +33,7 @@ fn webhook(at: At) {
     at.field("reinvocationPolicy").one_of(&["IfNeeded", "Never"]);
     review_versions(at.field("admissionReviewVersions"));
     client_config(at.field("clientConfig"));
-    super::match_conditions(at.field("matchConditions"), |_| {});
+    super::match_conditions(at.field("matchConditions"), &super::Environment::new(&skeg_api::Value::Null));
 }
 
 pub(crate) fn review_versions(at: At) {

@@ -1,4 +1,4 @@
-use skeg_api::value;
+use skeg_api::{cron, value};
 
 use crate::{At, Kind, apps::with_template, table};
 
@@ -32,11 +32,15 @@ fn validate(at: At) {
         format_args!("must be no more than {MAX_NAME_LENGTH} characters"),
     );
     let spec = at.field("spec");
-    spec.field("schedule").required().changed().with(|schedule| {
-        schedule.invalid_if(
-            schedule.str().contains("TZ"),
-            "cannot use TZ or CRON_TZ in schedule, use timeZone field instead",
-        );
+    spec.field("schedule").required().changed().with(|schedule| match schedule.str().parse::<cron::Schedule>() {
+        _ if schedule.str().contains("TZ") => {
+            schedule.invalid("cannot use TZ or CRON_TZ in schedule, use timeZone field instead")
+        }
+        Err(problem) => schedule.invalid(problem),
+        Ok(_) => {}
+    });
+    spec.field("timeZone").changed().with(|zone| {
+        cron::time_zone(Some(zone.str())).err().into_iter().for_each(|problem| zone.invalid(problem));
     });
     spec.field("concurrencyPolicy").one_of(&["Allow", "Forbid", "Replace"]);
     spec.counts(&["startingDeadlineSeconds", "successfulJobsHistoryLimit", "failedJobsHistoryLimit"]);

@@ -51,6 +51,8 @@ mod tests {
         let template = "spec: {schedule: '@daily', jobTemplate: {spec: {template: {spec: {restartPolicy: Never, containers: [{name: c, image: i}]}}}}}";
         Fixture("batch/v1", "cronjobs", template).check_creates(
             "spec: {concurrencyPolicy: Never} => spec.concurrencyPolicy NotSupported
+             spec: {schedule: '0 24 * * *'} => spec.schedule Invalid
+             spec: {timeZone: Mars/Olympus} => spec.timeZone Invalid
              spec: {schedule: 'TZ=UTC 0 0 1 1 *'} => spec.schedule Invalid",
         );
     }

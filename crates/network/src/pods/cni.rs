@@ -39,7 +39,12 @@ impl Cni {
     pub fn open(folders: CniFolders, config: &Config, links: &mut Links, anchor_link: u32) -> Result<Self> {
         let records = config.state_dir.join("cni");
         fs::create_dir_all(&records).during(format!("create {}", records.display()))?;
-        let route = Route { to: config.ranges.services, link: Some(anchor_link), gateway: None, source: Some(config.node_address) };
+        let route = Route {
+            to: config.ranges.services,
+            link: Some(anchor_link),
+            gateway: None,
+            source: Some(config.node_address),
+        };
         links.set_route(route).during("add the route to Services")?;
         Ok(Self { folders, records, pods: config.ranges.pods })
     }
@@ -48,9 +53,14 @@ impl Cni {
     fn network(&self) -> Result<Value> {
         let folder = &self.folders.configuration;
         let files = folder.read_dir().into_iter().flatten().flatten().map(|file| file.path());
-        let is_network = |path: &PathBuf| path.extension().is_some_and(|kind| kind == "conflist" || kind == "conf" || kind == "json");
+        let is_network = |path: &PathBuf| {
+            path.extension().is_some_and(|kind| kind == "conflist" || kind == "conf" || kind == "json")
+        };
         let Some(path) = files.filter(is_network).min() else {
-            return Err(Error::Refused(format!("no CNI network is set up in {}; install one, or drop --cni", folder.display())));
+            return Err(Error::Refused(format!(
+                "no CNI network is set up in {}; install one, or drop --cni",
+                folder.display()
+            )));
         };
         let mut network = read_json(&path)?;
         if network["plugins"].is_null() {
@@ -63,7 +73,8 @@ impl Cni {
         let (name, mut input) = (plugin["type"].str(), plugin.clone());
         let mut places = self.folders.programs.iter().map(|folder| folder.join(name));
         let program = places.find(|path| !name.contains('/') && path.is_file());
-        let program = program.ok_or_else(|| Error::Refused(format!("the CNI plugin {name:?} is missing; check --cni-bin-dir")))?;
+        let program = program
+            .ok_or_else(|| Error::Refused(format!("the CNI plugin {name:?} is missing; check --cni-bin-dir")))?;
         for key in ["name", "cniVersion"] {
             input[key] = record["network"][key].clone();
         }
@@ -75,12 +86,26 @@ impl Cni {
         }
         let run = || {
             let mut process = Command::new("timeout");
-            process.args(TIME_LIMIT).arg(program).env("CNI_PATH", std::env::join_paths(&self.folders.programs).unwrap_or_default());
-            process.envs([("CNI_COMMAND", command), ("CNI_CONTAINERID", uid), ("CNI_NETNS", namespace), ("CNI_IFNAME", "eth0")]);
-            process.env("CNI_ARGS", record["arguments"].str()).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+            process
+                .args(TIME_LIMIT)
+                .arg(program)
+                .env("CNI_PATH", std::env::join_paths(&self.folders.programs).unwrap_or_default());
+            process.envs([
+                ("CNI_COMMAND", command),
+                ("CNI_CONTAINERID", uid),
+                ("CNI_NETNS", namespace),
+                ("CNI_IFNAME", "eth0"),
+            ]);
+            process
+                .env("CNI_ARGS", record["arguments"].str())
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .stderr(Stdio::piped());
             let mut child = process.spawn()?;
             let sent = child.stdin.take().map_or(Ok(()), |mut stdin| stdin.write_all(&input.to_json()));
-            child.wait_with_output().and_then(|output| if output.status.success() { sent.map(|()| output) } else { Ok(output) })
+            child
+                .wait_with_output()
+                .and_then(|output| if output.status.success() { sent.map(|()| output) } else { Ok(output) })
         };
         let output = run().during(format!("run the CNI plugin {name}"))?;
         let answer = Value::from_json(&output.stdout).unwrap_or_default();
@@ -103,7 +128,9 @@ impl Wiring for Cni {
 
     fn connect(&self, pod: &Sandbox, range: Ipv4Net, namespace: BorrowedFd) -> Result<Ipv4Addr> {
         let Sandbox { uid, name, .. } = pod;
-        Links::open_in(namespace).and_then(|mut inside| inside.set_up(LOOPBACK)).during("bring up the pod's loopback")?;
+        Links::open_in(namespace)
+            .and_then(|mut inside| inside.set_up(LOOPBACK))
+            .during("bring up the pod's loopback")?;
         let names = format!("K8S_POD_NAMESPACE={};K8S_POD_NAME={name};K8S_POD_UID={uid}", pod.namespace);
         let arguments = format!("IgnoreUnknown=1;{names};K8S_POD_INFRA_CONTAINER_ID={uid}");
         let mut record = value!({"network": self.network()?, "range": range.to_string(), "arguments": arguments});
@@ -114,7 +141,10 @@ impl Wiring for Cni {
             record["result"] = self.call("ADD", uid, &path, &record, plugin)?;
         }
         let address = address_in(&record["result"]).filter(|address| self.pods.contains(address)).ok_or_else(|| {
-            Error::Refused(format!("the CNI plugins gave no address in {}; make their range and --pod-range agree", self.pods))
+            Error::Refused(format!(
+                "the CNI plugins gave no address in {}; make their range and --pod-range agree",
+                self.pods
+            ))
         })?;
         record["address"] = address.to_string().into();
         self.save(uid, &record).map(|()| address)

@@ -35,7 +35,8 @@ impl Veths {
 
 impl Wiring for Veths {
     fn adopt(&self, range: Ipv4Net) -> Result<()> {
-        host::adopt_range(&mut self.state.lock().links, self.anchor_link, self.ranges, range).during(format!("take up the pod range {range}"))
+        host::adopt_range(&mut self.state.lock().links, self.anchor_link, self.ranges, range)
+            .during(format!("take up the pod range {range}"))
     }
 
     fn connect(&self, pod: &Sandbox, range: Ipv4Net, namespace: BorrowedFd) -> Result<Ipv4Addr> {
@@ -64,7 +65,8 @@ impl Wiring for Veths {
         let State { links, addresses, last_index } = &mut *self.state.lock();
         let routes = links.our_routes().during("list routes")?;
         let to_pods = routes.iter().filter(|route| self.ranges.pods.contains(&route.to));
-        let by_link: HashMap<u32, Ipv4Addr> = to_pods.filter_map(|route| Some((route.link?, route.to.addr()))).collect();
+        let by_link: HashMap<u32, Ipv4Addr> =
+            to_pods.filter_map(|route| Some((route.link?, route.to.addr()))).collect();
         let all = links.all().during("list links")?;
         for link in all.into_iter().filter(|link| link.name.starts_with(POD_LINK_PREFIX)) {
             match by_link.get(&link.index).filter(|_| running.contains(link.alias.as_str())) {
