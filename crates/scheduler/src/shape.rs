@@ -7,7 +7,7 @@ use std::{
 
 use foldhash::HashMap;
 use skeg_api::{
-    Object, Quantity, Text, Value,
+    Object, Quantity, Text, Value, condition,
     core::{Container, Pod, PodAffinityTerm, PodSpec},
     value,
 };
@@ -105,24 +105,30 @@ impl Shape {
     }
 }
 
-/// While a pod is being resized, it holds the larger of what it asks for and what its node has given it.
 fn with_allocations(pod: &Pod) -> PodSpec {
     let mut spec = pod.spec().clone();
-    for (name, resource, allocated) in excess_allocations(pod) {
+    for (name, resource, held) in held_otherwise(pod) {
         for container in spec.containers_mut().iter_mut().filter(|container| container.name() == name) {
-            container.resources_mut().requests_mut().insert(resource, allocated);
+            container.resources_mut().requests_mut().insert(resource, held);
         }
     }
     spec
 }
 
-fn excess_allocations(pod: &Pod) -> impl Iterator<Item = (&str, &str, Quantity)> {
-    pod.status().container_statuses().iter().flat_map(|status| {
-        let container = pod.spec().containers().iter().find(|container| container.name() == status.name());
-        let asked = move |resource| container.and_then(|container| container.resources().requests().get(resource));
-        let excess =
-            status.allocated_resources().iter().filter(move |(resource, given)| Some(*given) > asked(*resource));
-        excess.map(|(resource, given)| (status.name(), resource, given))
+/// Where a container holds another amount than it asks for. During a resize it holds the larger of the old and the
+/// new, and if its node can never grant the new, the old.
+fn held_otherwise(pod: &Pod) -> impl Iterator<Item = (&str, &str, Quantity)> {
+    let is_refused =
+        condition(pod.status().conditions(), "PodResizePending").is_some_and(|why| why.reason() == "Infeasible");
+    let statuses = pod.status().container_statuses().iter();
+    let containers = statuses
+        .filter_map(|status| Some((pod.spec().containers().iter().find(|one| one.name() == status.name())?, status)));
+    containers.flat_map(move |(container, status)| {
+        container.resources().requests().iter().filter_map(move |(resource, asked)| {
+            let applied = status.resources()?.requests().get(resource);
+            let given = applied.max(status.allocated_resources().get(resource)).unwrap_or_default();
+            (given > asked || is_refused && given < asked).then_some((container.name(), resource, given))
+        })
     })
 }
 
@@ -133,7 +139,7 @@ fn signature(pod: &Pod) -> Value {
         spec[list].items().iter().map(parts).collect()
     };
     let allocations: Value =
-        excess_allocations(pod).map(|(name, resource, given)| value!([name, resource, given])).collect();
+        held_otherwise(pod).map(|(name, resource, given)| value!([name, resource, given])).collect();
     value!([
         metadata["namespace"],
         metadata["labels"],

@@ -152,3 +152,17 @@ fn a_waiting_claim_takes_its_pod_to_a_volume_that_is_given_out_once() {
     assert_eq!(outcomes[0], "b on one");
     assert!(outcomes[1].contains("2 node(s) didn't find available persistent volumes to bind"), "{outcomes:?}");
 }
+
+#[test]
+fn a_resize_takes_room_unless_it_is_infeasible() {
+    let outcome = |reason: &str| {
+        let mut resized = pod("big", "2", value!({"nodeName": "a"}));
+        resized["status"] = value!({
+            "conditions": [{"type": "PodResizePending", "reason": reason}],
+            "containerStatuses": [{"resources": {"requests": {"cpu": "1"}}}],
+        });
+        schedule([node("a", "east", value!({})), resized, pod("small", "1", value!({}))]).remove(0)
+    };
+    assert!(outcome("Deferred").contains("Insufficient cpu"));
+    assert_eq!(outcome("Infeasible"), "a");
+}

@@ -161,11 +161,9 @@ impl Plan {
     }
 
     /// Deletes the object only if it is still as it was read.
-    pub fn delete_unchanged<T: Resource>(&mut self, object: &T, policy: &str) -> &mut Action {
-        let how = value!({
-            "preconditions": {"resourceVersion": object.meta().resource_version()},
-            "propagationPolicy": policy,
-        });
+    pub fn delete_unchanged<T: Resource>(&mut self, object: &T, policy: Option<&str>) -> &mut Action {
+        let mut how = value!({"preconditions": {"resourceVersion": object.meta().resource_version()}});
+        how.set("propagationPolicy", policy);
         self.delete_with(T::ID, object, how.into())
     }
 

@@ -16,7 +16,7 @@ pub fn run(context: &Context) -> impl Future<Output = ()> + use<> {
         // A writer's clock may be wrong, and a time in the future would keep the event for ever.
         let last = repeats.into_iter().flatten().filter(|time| *time <= plan.now).fold(created(&event), Ord::max);
         if has_come(plan, after(last, LIFETIME_SECONDS)) {
-            plan.delete_unchanged(&event, "Background");
+            plan.delete_unchanged(&event, None);
         }
     })
 }

@@ -7,7 +7,7 @@ use skeg_api::{
     core::{Pod, PodTemplateSpec},
     value,
 };
-use skeg_client::Plan;
+use skeg_client::{Action, Plan};
 
 use super::{after, created, generate_name, has_come};
 
@@ -47,9 +47,18 @@ pub fn create(plan: &mut Plan, owner: &impl Object, pod: Pod) {
     plan.create(pod).noting(owner, "SuccessfulCreate", message).or_warn(owner, "FailedCreate", "Error creating");
 }
 
+/// A pod that was chosen for not being ready is spared if it has changed since, as it may be ready now.
+pub fn remove<'a>(plan: &'a mut Plan, pod: &Pod) -> &'a mut Action {
+    if pod.is_ready() { plan.delete(pod) } else { plan.delete_unchanged(pod, None) }
+}
+
 pub fn delete(plan: &mut Plan, owner: &impl Object, pod: &Pod) {
+    announce_deletion(remove(plan, pod), owner, pod);
+}
+
+pub fn announce_deletion(deletion: &mut Action, owner: &impl Object, pod: &Pod) {
     let message = format!("Deleted pod: {}", pod.name());
-    plan.delete(pod).noting(owner, "SuccessfulDelete", message).or_warn(owner, "FailedDelete", "Error deleting");
+    deletion.noting(owner, "SuccessfulDelete", message).or_warn(owner, "FailedDelete", "Error deleting");
 }
 
 /// Says on the pod why it is about to be removed, for a Job's failure policy to judge.

@@ -129,7 +129,7 @@ impl Provisioner {
             let is_disposable = volume.spec().persistent_volume_reclaim_policy() == "Delete";
             match answer {
                 _ if !is_done_with || !volume.finalizers().contains(NAME) => order(plan, None),
-                _ if !volume.is_terminating() && is_disposable => _ = plan.delete_unchanged(&volume, "Background"),
+                _ if !volume.is_terminating() && is_disposable => _ = plan.delete_unchanged(&volume, None),
                 _ if !volume.is_terminating() => {}
                 _ if !is_disposable || node.is_none() || answer == Some(REMOVED) => {
                     _ = plan.update(without_finalizer(&volume, NAME))

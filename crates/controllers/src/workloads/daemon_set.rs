@@ -59,7 +59,7 @@ struct Post<'a> {
     is_tolerated: bool,
     /// Whether any pod is there, even one that has ended or is ending.
     is_occupied: bool,
-    /// The oldest active pod of the newest revision, and that of any other.
+    /// The best active pod of the newest revision, and that of any other.
     new: Option<Daemon<'a>>,
     old: Option<Daemon<'a>>,
 }
@@ -86,7 +86,7 @@ fn decide(
 ) {
     let template = pod_template(set, history);
     let is_new = |pod: &Pod| pod.labels().get(REVISION_LABEL) == history.newest.labels().get(REVISION_LABEL);
-    members.sort_by_cached_key(|pod| (pod.spec().node_name().is_empty(), created(pod)));
+    members.sort_by_cached_key(|pod| (!pod.is_ready(), pod.spec().node_name().is_empty(), created(pod)));
     let mut by_node = BTreeMap::<&str, Vec<&Pod>>::new();
     members.iter().for_each(|pod| by_node.entry(target_node(pod)).or_default().push(pod));
 
@@ -129,7 +129,9 @@ fn decide(
     let desired = count(&posts, |post| post.is_wanted);
     roll(set, &posts, desired, &mut moves);
     if !set.is_terminating() {
-        for node in moves.create_on.into_iter().take(pods::BURST) {
+        // A node first loses what it has too many of.
+        let clearing: BTreeSet<&str> = moves.delete.iter().map(|pod| target_node(pod)).collect();
+        for node in moves.create_on.into_iter().filter(|node| !clearing.contains(node)).take(pods::BURST) {
             let mut pod = pods::from_template(plan, set, &template);
             let term = value!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
             let required = "spec.affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution";

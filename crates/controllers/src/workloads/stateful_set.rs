@@ -168,19 +168,21 @@ impl<'a> Members<'a> {
         if self.set.spec().update_strategy().r#type() == "OnDelete" {
             return;
         }
-        for ordinal in (self.partition..self.wanted.end).rev() {
-            let Some(pod) = self.pods.get(&ordinal).filter(|pod| pods::is_active(pod)) else { return };
-            if pod.labels().get(REVISION_LABEL) != Some(self.history.newest.name()) {
-                return self.delete(plan, pod);
-            }
-            if !available.contains(&ordinal) {
-                return;
-            }
+        // Only one pod is down at a time, so one that is down already takes the turn.
+        let mut downward = (self.partition..self.wanted.end).rev();
+        let is_outdated = |ordinal: &i64| {
+            self.pods.get(ordinal).is_some_and(|pod| {
+                pods::is_active(pod) && pod.labels().get(REVISION_LABEL) != Some(self.history.newest.name())
+            })
+        };
+        let next = downward.clone().find(|ordinal| !available.contains(ordinal)).or_else(|| downward.find(is_outdated));
+        if let Some(pod) = next.filter(is_outdated).and_then(|ordinal| self.pods.get(&ordinal)) {
+            self.delete(plan, pod);
         }
     }
 
     fn delete(&self, plan: &mut Plan, pod: &Pod) {
-        self.announce(plan.delete(pod), "delete", &format!("Pod {}", pod.name()));
+        self.announce(pods::remove(plan, pod), "delete", &format!("Pod {}", pod.name()));
     }
 
     fn announce(&self, action: &mut Action, verb: &str, what: &str) {

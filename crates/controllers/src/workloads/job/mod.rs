@@ -38,7 +38,7 @@ pub fn run(context: &Context) -> impl Future<Output = ()> + use<> {
         if let Some(ended) = ending(&job) {
             let expiry = ended.last_transition_time().zip(job.spec().ttl_seconds_after_finished());
             if !job.is_terminating() && expiry.is_some_and(|(time, seconds)| has_come(plan, after(time, seconds))) {
-                plan.delete_unchanged(&job, "Foreground");
+                plan.delete_unchanged(&job, Some("Foreground"));
             }
         } else if is_ours(&job)
             && let Some(members) = claim_members(plan, &job, &all_pods, |_| true, Some(FINALIZER))
@@ -155,7 +155,11 @@ fn decide(plan: &mut Plan, job: &Job, members: &[Pod]) {
         plan.patch(pod, "", value!({"metadata": {"$deleteFromPrimitiveList/finalizers": [FINALIZER]}}));
     }
     plan.then();
-    dismissed.iter().chain(&stopped).take(pods::BURST).for_each(|pod| pods::delete(plan, job, pod));
+    dismissed
+        .iter()
+        .chain(&stopped)
+        .take(pods::BURST)
+        .for_each(|pod| pods::announce_deletion(plan.delete(pod), job, pod));
 }
 
 fn is_suspended(status: &JobStatus) -> bool {
