@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/target/tools/bin:$(PATH):$(HOME)/.cargo/bin
 # Nodes, and the tests' sealed networks, need root. Nothing is compiled as root.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: build run test lint
+.PHONY: build run test test-vm lint
 
 build:
 	@scripts/setup build
@@ -17,6 +17,11 @@ run: build
 test:
 	@scripts/setup build kubectl test
 	cargo test --workspace --locked --no-fail-fast --config "target.'cfg(unix)'.runner = ['$(CURDIR)/scripts/as-root']" $(FLAGS)
+
+# The isolation and limit tests on cgroup v2, in QEMU. The first run, on this machine, builds what the second needs.
+test-vm:
+	$(MAKE) test FLAGS='--test e2e node::isolation'
+	scripts/in-vm "$$(ls -t target/debug/deps/e2e-* | grep -v '\.' | head -1)" node::isolation --test-threads 1
 
 lint:
 	@scripts/setup build lint

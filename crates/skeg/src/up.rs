@@ -236,22 +236,24 @@ pub async fn run(flags: Flags, location: Location) -> Result<()> {
         ..Default::default()
     })
     .await?;
-    let context_for = |subject: Subject| {
+    let client_for = |subject: Subject| {
         let groups: Vec<&str> = subject.groups.iter().map(String::as_str).collect();
-        Context::new(Client::new(server.client(skeg_apiserver::user(&subject.name, &groups))))
+        Client::new(server.client(skeg_apiserver::user(&subject.name, &groups)))
     };
-    let control = context_for(Subject::new("system:skeg", &["system:masters"]));
+    let hub =
+        skeg_streams::Hub::new(client_for(Subject::new("system:skeg", &["system:masters"])), flags.runs(Part::Metrics));
+    server.extend(hub.clone());
+    let control = Context::new(Client::new(hub.clone()));
     let (client, certificate_lifetime) = (control.client.clone(), flags.node_certificate_lifetime);
     server.extend(Arc::new(Registrar { authority: authority.clone(), client, ranges, certificate_lifetime }));
-    let hub = skeg_streams::Hub::new(control.client.clone(), flags.runs(Part::Metrics));
-    server.extend(hub.clone());
     let (load_balancer, ingress) = (flags.runs(Part::LoadBalancer), flags.runs(Part::Ingress));
     let settings = ControlSettings { ranges, api_port: port, load_balancer, ingress };
     let _controllers = start_controllers(&flags, &server, &control, &authority, settings);
 
     let mut network_agent = None;
     if let Some((network, name)) = node {
-        let node = flags.node.start(&name, &data, context_for(node_subject(&name)), network.clone()).await?;
+        let node =
+            flags.node.start(&name, &data, Context::new(client_for(node_subject(&name))), network.clone()).await?;
         hub.attach_local(node.clone());
         network_agent = Some((tokio::spawn(skeg_network::run_agent(control, network)), node));
     }

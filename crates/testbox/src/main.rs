@@ -3,6 +3,7 @@
 //! `testbox A + B` runs command A and then command B.
 
 mod client;
+mod inspect;
 mod server;
 
 use std::error::Error;
@@ -50,7 +51,7 @@ fn run(words: &[&str]) -> Outcome {
         ["sleep"] => thread::sleep(Duration::MAX),
         ["sleep", seconds] => thread::sleep(Duration::from_secs_f64(seconds.parse()?)),
         ["exit", code] => exit(code.parse()?),
-        _ => return Err(format!("unknown command {words:?}").into()),
+        _ => inspect::run(words)?,
     }
     Ok(())
 }

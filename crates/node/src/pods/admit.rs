@@ -1,8 +1,8 @@
 //! The node's last word on whether a pod fits. It matters for pods that name a node, and when schedulers race.
 
-use skeg_api::core::{Node, Pod};
+use skeg_api::core::{Pod, Taint};
 use skeg_api::pod::Amounts;
-use skeg_api::{Object, Quantity, Selector};
+use skeg_api::{Object, Quantity};
 use skeg_network::HostPort;
 use skeg_runtime::Class;
 
@@ -62,23 +62,6 @@ fn clash(a: &HostPort, b: &HostPort) -> bool {
     (a.host_port, a.protocol) == (b.host_port, b.protocol) && (is_any(a) || is_any(b) || a.address == b.address)
 }
 
-fn suits(pod: &Pod, node: &Node) -> bool {
-    use skeg_api::Requirement;
-    let required = pod
-        .spec()
-        .affinity()
-        .and_then(|all| all.node_affinity()?.required_during_scheduling_ignored_during_execution());
-    Selector::from_labels(pod.spec().node_selector()).matches(node.labels())
-        && required.is_none_or(|required| {
-            required.node_selector_terms().iter().any(|term| {
-                let mut labels = term.match_expressions().iter().map(Requirement::from_expression);
-                let mut fields = term.match_fields().iter().map(Requirement::from_expression);
-                labels.all(|one| one.accepts(node.labels().get(&one.key)))
-                    && fields.all(|one| one.accepts(Some(node.name())))
-            })
-        })
-}
-
 pub fn refusal(agent: &Agent, entries: &Entries, pod: &Pod) -> Option<Failure> {
     let Trouble { reason, message } = obstacle(agent, entries, pod)?;
     let trouble = Trouble { reason, message: format!("Pod was rejected: {message}") };
@@ -87,12 +70,10 @@ pub fn refusal(agent: &Agent, entries: &Entries, pod: &Pod) -> Option<Failure> {
 
 fn obstacle(agent: &Agent, entries: &Entries, pod: &Pod) -> Option<Trouble> {
     let (spec, node) = (pod.spec(), agent.node.get("", &agent.config.name)?);
-    let tolerates =
-        |taint: &skeg_api::core::Taint| spec.tolerations().iter().any(|toleration| toleration.tolerates(taint));
+
     let pressure = *agent.pressure.borrow();
-    let memory_taint =
-        skeg_api::core::Taint::new().with_key("node.kubernetes.io/memory-pressure").with_effect("NoSchedule");
-    let fears_memory = resources::class(pod) == Class::BestEffort && !tolerates(&memory_taint);
+    let memory_taint = Taint::new().with_key("node.kubernetes.io/memory-pressure").with_effect("NoSchedule");
+    let fears_memory = resources::class(pod) == Class::BestEffort && !spec.tolerates(&memory_taint);
     let conditions = [
         ("MemoryPressure", pressure.memory && fears_memory),
         ("DiskPressure", pressure.disk),
@@ -114,12 +95,12 @@ fn obstacle(agent: &Agent, entries: &Entries, pod: &Pod) -> Option<Trouble> {
         return Some(Trouble::new(&format!("OutOf{resource}"), message));
     }
     let ports = worker::host_ports(pod);
-    let (name, why) = if !suits(pod, &node) {
+    let (name, why) = if !spec.selects(&node) {
         ("NodeAffinity", "didn't match Pod's node affinity/selector")
     } else if ports.iter().any(|own| others(entries, pod).flat_map(|claim| &claim.ports).any(|taken| clash(own, taken)))
     {
         ("NodePorts", "didn't have free ports for the requested pod ports")
-    } else if node.spec().taints().iter().any(|taint| taint.effect() == "NoExecute" && !tolerates(taint)) {
+    } else if node.spec().taints().iter().any(|taint| taint.effect() == "NoExecute" && !spec.tolerates(taint)) {
         ("TaintToleration", "had taints that the pod didn't tolerate")
     } else {
         return None;

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
 use skeg_api::core::{Pod, Volume};
-use skeg_api::{Object, Text, Time};
+use skeg_api::{Text, Time};
 use skeg_runtime::files;
 
 use crate::launch::resources::pod_limits;
@@ -125,10 +125,12 @@ impl Volumes {
             make_shared_dir(&path, if empty.medium().is_empty() { 0o777 } else { 0o1777 }, fs_group(pod))?;
             return Ok(Location { path, read_only: false });
         }
-        match (volume.host_path(), volume.persistent_volume_claim(), volume.ephemeral()) {
-            (Some(source), ..) => Ok(Location { path: host::checked_path(source)?, read_only: false }),
-            (_, Some(claim), _) => host::claimed(place, pod, claim.claim_name(), claim.read_only(), false).await,
-            (.., Some(_)) => host::claimed(place, pod, &format!("{}-{}", pod.name(), volume.name()), false, true).await,
+        match (volume.host_path(), pod.claim_for(volume)) {
+            (Some(source), _) => Ok(Location { path: host::checked_path(source)?, read_only: false }),
+            (_, Some(claim)) => {
+                let read_only = volume.persistent_volume_claim().is_some_and(|source| source.read_only());
+                host::claimed(place, pod, &claim, read_only, volume.ephemeral().is_some()).await
+            }
             _ => {
                 let kind = volume.raw().entries().keys().find(|key| *key != "name").map_or("", Text::as_str);
                 bail!("{kind} volumes are not supported; use a claim, hostPath or emptyDir")

@@ -3,8 +3,11 @@
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use skeg_api::core::{Node, Pod};
-use skeg_api::{AnyObject, ApiError, ApiResult, Object, Quantity, Reason, Request, Resource, Value, Verb, value};
+use skeg_api::{
+    AnyObject, Api, ApiError, ApiResult, Object, Quantity, Reason, Request, Resource, Value, Verb, WatchStream, value,
+};
 
 use super::Hub;
 
@@ -20,6 +23,25 @@ pub fn discovery() -> Value {
     value!({"apiVersion": "v1", "kind": "APIResourceList", "groupVersion": API_VERSION, "resources": resources})
 }
 
+/// The hub's own client, with the metrics API added. An in-process client alone does not reach extensions.
+impl Api for Hub {
+    fn call(&self, request: Request) -> BoxFuture<'_, ApiResult<Value>> {
+        if self.serves_metrics && request.resource.group == GROUP {
+            Box::pin(self.metrics(request))
+        } else {
+            self.client.api().call(request)
+        }
+    }
+
+    fn watch(&self, request: Request) -> BoxFuture<'_, ApiResult<WatchStream>> {
+        self.client.api().watch(request)
+    }
+
+    fn get_path<'a>(&'a self, path: &'a str) -> BoxFuture<'a, ApiResult<Value>> {
+        self.client.api().get_path(path)
+    }
+}
+
 fn usage(stats: &Value) -> Value {
     let cpu = Quantity::from_nanos(stats["cpu"]["usageNanoCores"].int().into());
     let memory = Quantity::from_bytes(stats["memory"]["workingSetBytes"].int());
@@ -28,7 +50,7 @@ fn usage(stats: &Value) -> Value {
 
 impl Hub {
     /// Answers a get or a list of `nodes` or `pods`.
-    pub async fn metrics(&self, request: Request) -> ApiResult<Value> {
+    pub(super) async fn metrics(&self, request: Request) -> ApiResult<Value> {
         let Request { verb, resource, namespace, name, options, .. } = request;
         let missing = || {
             ApiError::new(Reason::NotFound, format_args!("{resource} {name:?} not found")).about(
