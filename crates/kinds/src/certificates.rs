@@ -33,6 +33,7 @@ pub(crate) static SIGNING_REQUEST: Kind = Kind {
     prepare,
     validate,
     validate_status: status,
+    main_keeps: &["spec", "status"],
     selectable: &["spec.signerName"],
     columns: "Name, Age, SignerName, Requestor, RequestedDuration, Condition",
     cells,

@@ -13,6 +13,8 @@ pub struct Kind {
     /// Checks a write to the object itself or to any subresource but `status`. Metadata is checked already.
     pub validate: fn(At),
     pub validate_status: fn(At),
+    /// What a write to the object itself leaves as it was, where there is a `status` subresource.
+    pub main_keeps: &'static [&'static str],
     /// What a write to `status` leaves as it was.
     pub status_keeps: &'static [&'static str],
     /// Whether a create may bring a status.
@@ -60,6 +62,7 @@ impl Kind {
         prepare: |_, _| {},
         validate: |_| {},
         validate_status: |_| {},
+        main_keeps: &["status"],
         status_keeps: &["spec"],
         creates_status: false,
         generation: &[],

@@ -26,7 +26,7 @@ pub struct Conformed {
 /// `known` is a value that conforms already, or null. Wherever `value` equals it, the result shares its memory and
 /// no work is done.
 pub fn conform(value: &Value, shape: &Shape, known: &Value) -> Result<Conformed, DecodeError> {
-    Walk::run(value, shape, known, None)
+    Walk::default().run(value, shape, known)
 }
 
 /// For each built-in type that has one, a function that fills in its defaults wherever the type appears.
@@ -52,7 +52,12 @@ impl Defaults {
 
     /// As [`conform`], filling in defaults in the same walk. `known` has its defaults already.
     pub fn conform(&self, value: &Value, shape: &Shape, known: &Value) -> Result<Conformed, DecodeError> {
-        Walk::run(value, shape, known, Some(self))
+        Walk { defaults: Some(self), ..Walk::default() }.run(value, shape, known)
+    }
+
+    /// The same, but a list that was sent empty does not yet become null: its sender comes to own it.
+    pub fn decode(&self, value: &Value, shape: &Shape, known: &Value) -> Result<Conformed, DecodeError> {
+        Walk { defaults: Some(self), keeps_empty_lists: true, ..Walk::default() }.run(value, shape, known)
     }
 }
 
@@ -88,24 +93,20 @@ pub fn exceeds_nesting(value: &Value) -> bool {
     exceeds(value, MAX_NESTING)
 }
 
+#[derive(Default)]
 struct Walk<'a> {
     defaults: Option<&'a Defaults>,
+    keeps_empty_lists: bool,
     unknown_fields: Vec<String>,
 }
 
 /// `None` stands for "unchanged", so that a value which conforms is not copied.
 type Step = Result<Option<Value>, DecodeError>;
 
-impl<'a> Walk<'a> {
-    fn run(
-        value: &Value,
-        shape: &Shape,
-        known: &Value,
-        defaults: Option<&'a Defaults>,
-    ) -> Result<Conformed, DecodeError> {
-        let mut walk = Self { defaults, unknown_fields: Vec::new() };
-        let value = walk.value(value, shape, known, &Path::Root)?.unwrap_or_else(|| value.clone());
-        Ok(Conformed { value, unknown_fields: walk.unknown_fields })
+impl Walk<'_> {
+    fn run(mut self, value: &Value, shape: &Shape, known: &Value) -> Result<Conformed, DecodeError> {
+        let value = self.value(value, shape, known, &Path::Root)?.unwrap_or_else(|| value.clone());
+        Ok(Conformed { value, unknown_fields: self.unknown_fields })
     }
 
     /// What stands in for a field that is absent.
@@ -222,7 +223,8 @@ impl<'a> Walk<'a> {
             };
             let new = if value.is_set() { self.value(value, &field.shape, &known[key.as_str()], &path)? } else { None };
             let current = new.as_ref().unwrap_or(value);
-            let is_collection = matches!(field.shape, Shape::List(_) | Shape::Object(_) | Shape::Strings);
+            let is_collection =
+                matches!(field.shape, Shape::List(_) | Shape::Object(_) | Shape::Strings) && !self.keeps_empty_lists;
             let is_absent =
                 current.is_null() || current.is_zero() && (is_collection || field.presence == Presence::OmitZero);
             match if is_absent { self.fill(field) } else { new } {

@@ -52,7 +52,7 @@ fn read(yaml: &[u8], duplicate_keys: DuplicateKeyPolicy) -> Result<Vec<Value>, s
     budget.enforce_alias_anchor_ratio = false;
     let mut options = Options::default();
     (options.budget, options.duplicate_keys) = (Some(budget), duplicate_keys);
-    (options.legacy_octal_numbers, options.with_snippet) = (true, false);
+    (options.legacy_octal_numbers, options.no_schema, options.with_snippet) = (true, true, false);
     serde_saphyr::from_slice_multiple_with_options(yaml, options)
 }
 

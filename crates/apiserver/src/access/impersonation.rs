@@ -47,7 +47,7 @@ impl Core {
             }
         }
         if user.username().is_empty() {
-            return Err(ApiError::internal("impersonating a group, a UID or an extra needs Impersonate-User too"));
+            return Err(ApiError::bad_request("impersonating a group, a UID or an extra needs Impersonate-User too"));
         }
         if let Some((namespace, _)) = tokens::service_account(user.username()).filter(|_| user.groups().is_empty()) {
             user.set_groups(tokens::service_account_groups(namespace).map(Text::from));

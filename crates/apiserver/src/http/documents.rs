@@ -86,6 +86,11 @@ pub fn serve<B>(core: &Core, target: &Target, request: &Request<B>) -> ApiResult
     }
 }
 
+/// What upstream answers outside any group that it knows.
+pub fn not_found() -> Response<Body> {
+    reply::response(StatusCode::NOT_FOUND, TEXT, full_body("404 page not found\n"))
+}
+
 fn openid_configuration(core: &Core) -> Value {
     value!({
         "issuer": tokens::ISSUER,

@@ -193,7 +193,10 @@ async fn resource(
     warnings: &mut Vec<String>,
 ) -> ApiResult<Response<Body>> {
     let (head, incoming) = request.into_parts();
-    let resource = core.resource(&target.attributes.resource).ok_or_else(errors::no_such_route)?;
+    let Some(resource) = core.resource(&target.attributes.resource) else {
+        let is_known_group = core.resources().iter().any(|known| known.id.group == target.attributes.resource.group);
+        return if is_known_group { Err(errors::no_such_route()) } else { Ok(documents::not_found()) };
+    };
     let media = Media::negotiate(&head.headers, target, &resource)?;
     let (verb, duplicates) = match head.method {
         Method::GET | Method::HEAD => {

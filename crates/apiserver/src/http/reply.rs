@@ -192,6 +192,10 @@ fn list(
         ),
     };
     head.set("metadata", metadata);
+    // Only a custom resource's own list shows an empty token.
+    if media.form != Form::Whole && head["metadata"]["continue"] == "" {
+        head["metadata"].remove("continue");
+    }
     if media.encoding == Encoding::Protobuf {
         let shape = if media.form == Form::Whole {
             resource.shape.clone()

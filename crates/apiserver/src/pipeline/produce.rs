@@ -24,7 +24,7 @@ pub(super) struct Expected<'a> {
 impl Call {
     pub(super) fn own_kind(&self) -> Expected<'_> {
         let resource = &self.resource;
-        let conform = Box::new(|object: &Value, known: &Value| resource.conform(object, known));
+        let conform = Box::new(|object: &Value, known: &Value| resource.decode(object, known));
         Expected { api_version: &resource.api_version, kind: &resource.kind, shape: resource.shape.clone(), conform }
     }
 
@@ -98,6 +98,10 @@ impl Call {
             }
         }
 
+        // An empty list of owners clears them, as one empty entry does, and conforming would lose it.
+        if old.is_set() && object["metadata"]["managedFields"].as_list().is_some_and(<[_]>::is_empty) {
+            object["metadata"].set("managedFields", skeg_api::value!([{}]));
+        }
         let Conformed { value: mut object, unknown_fields } =
             (expected.conform)(&object, old).map_err(|error| cannot_handle(error.to_string()))?;
         let unknown = unknown_fields.iter().map(|path| format!("unknown field {path:?}"));

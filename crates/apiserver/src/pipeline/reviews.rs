@@ -24,8 +24,10 @@ impl Core {
             "SelfSubjectAccessReview" => self.access_review(&call.user, spec),
             _ => self.access_review(&value!({"username": spec["user"], "uid": spec["uid"], "groups": spec["groups"], "extra": spec["extra"]}).into(), spec),
         };
-        if call.resource.kind == "SelfSubjectReview" {
-            review["metadata"].set("creationTimestamp", self.now());
+        match call.resource.kind.as_str() {
+            "SelfSubjectReview" => review.set("metadata", value!({"creationTimestamp": self.now()})),
+            "SelfSubjectRulesReview" => review.map_mut().retain(|key, _| key != "metadata" && key != "spec"),
+            _ => {}
         }
         Ok(Reply::created(call.resource.conform_working(&review, &Value::Null).map_err(ApiError::internal)?))
     }
@@ -85,6 +87,7 @@ impl Core {
         }
         request["status"] = tokens::issue(self, &account.value, &request["spec"])?;
         request["metadata"].set("name", &call.name);
+        request["metadata"].set("uid", &account.value["metadata"]["uid"]);
         request["metadata"].set("creationTimestamp", self.now());
         Ok(Reply::created(request))
     }

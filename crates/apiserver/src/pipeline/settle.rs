@@ -23,7 +23,7 @@ const STRICT_FINALIZER_GROUPS: [&str; 8] = [
 impl Core {
     /// `old` is null on create. Gives what must be held until the write is in the cache.
     pub(super) fn settle(&self, call: &Call, old: &Value, new: &mut Value) -> ApiResult<Held> {
-        let (resource, now, asked) = (&call.resource, self.now(), new.clone());
+        let (resource, now) = (&call.resource, self.now());
         if old.is_null() {
             self.christen(call, new);
             if resource.has_status() && !resource.rules.creates_status {
@@ -33,10 +33,11 @@ impl Core {
             keep_what_the_route_cannot_change(resource, &call.subresource, old, new);
         }
         (resource.rules.prepare)(new, &Write { old, subresource: &call.subresource, now, user: call.user.raw() });
-        *new = resource.conform_working(new, &asked).map_err(ApiError::internal)?;
+        let metadata = new["metadata"].clone();
+        *new = resource.conform_working(new, old).map_err(ApiError::internal)?;
         count_generation(resource, &call.subresource, old, new);
 
-        let warnings = validate(call, old, new)?;
+        let warnings = validate(call, old, new, &metadata)?;
         let held = if resource.is("", "services") { self.allocate(call, old, new)? } else { None };
         self.check_no_escalation(call, old, new)?;
         warnings.into_iter().for_each(|warning| call.warn(warning));
@@ -65,7 +66,7 @@ fn keep_what_the_route_cannot_change(resource: &Resource, subresource: &str, old
     let fixed: &[&str] = match subresource {
         "status" => resource.rules.status_keeps,
         "approval" => &[],
-        _ if resource.has_status() => &["status"],
+        _ if resource.has_status() => resource.rules.main_keeps,
         _ => &[],
     };
     let known = &old["metadata"];
@@ -103,11 +104,12 @@ fn count_generation(resource: &Resource, subresource: &str, old: &Value, new: &m
     }
 }
 
-/// Gives the warnings.
-fn validate(call: &Call, old: &Value, new: &Value) -> ApiResult<Vec<String>> {
+/// Gives the warnings. `metadata` is the new object's without the defaults that follow from its other fields.
+fn validate(call: &Call, old: &Value, new: &Value, metadata: &Value) -> ApiResult<Vec<String>> {
     let (resource, report) = (&call.resource, Report::default());
     let root = report.root(new, old, &call.subresource);
-    let metadata = root.field("metadata");
+    let place = root.field("metadata");
+    let metadata = place.holding(metadata);
     meta::validate(metadata, resource.rules.name);
     metadata.field("finalizers").changed().each(|finalizer| match meta::finalizer_domain(finalizer.str()) {
         Some(problem) if STRICT_FINALIZER_GROUPS.contains(&resource.id.group.as_str()) => finalizer.invalid(problem),

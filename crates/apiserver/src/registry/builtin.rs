@@ -51,7 +51,7 @@ fn resource(row: &ResourceRow, all_subresources: &[ResourceRow], cache: &Cache) 
         working_shape: builtin::kind(stored_api_version, row.kind).unwrap_or(Shape::Any),
         blank: skeg_schema::zero(&shape),
         shape,
-        fixed_by_main: FieldSet::of_paths(has("status").then_some("status")),
+        fixed_by_main: FieldSet::of_paths(rules.main_keeps.iter().copied().filter(|_| has("status"))),
         fixed_by_status: FieldSet::of_paths(rules.status_keeps.iter().copied()),
         collection: cache.collection(&ResourceId::new(stored_api_version, row.name).group, row.name),
         subresources,

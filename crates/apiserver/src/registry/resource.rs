@@ -70,7 +70,16 @@ impl Resource {
         }
     }
 
-    /// The same for an object in the working form.
+    /// As [`Resource::conform`], for an object whose managedFields are yet to be worked out.
+    pub fn decode(&self, object: &Value, known: &Value) -> Result<Conformed, DecodeError> {
+        if self.is_builtin() {
+            skeg_kinds::defaults().decode(object, &self.shape, known)
+        } else {
+            self.conform(object, known)
+        }
+    }
+
+    /// As [`Resource::conform`], for an object in the working form.
     pub fn conform_working(&self, object: &Value, known: &Value) -> Result<Value, DecodeError> {
         match self.rules.conversion {
             Some(_) => skeg_kinds::defaults().conform(object, &self.working_shape, known),

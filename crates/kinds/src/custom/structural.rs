@@ -98,6 +98,9 @@ fn keywords(at: At) {
 
 fn node(at: At, place: Place) {
     keywords(at);
+    if at.value["$ref"].is_set() {
+        return;
+    }
     let (declared, is_open) = (
         at.field("type").one_of(&["array", "boolean", "integer", "number", "object", "string"]),
         at.value[PRESERVE].is_true(),
@@ -180,8 +183,11 @@ fn list_type(at: At) {
                     matches!(property.get("type").str(), "array" | "object"),
                     "must be a scalar type if parent array's x-kubernetes-list-type is map",
                 );
-                if property.is_set() && !items.get("required").strs().any(|required| required == key) {
-                    property.field("default").required_because("this property is in x-kubernetes-list-map-keys, so it must have a default or be a required property");
+                if property.is_set()
+                    && !property.has("default")
+                    && !items.get("required").strs().any(|required| required == key)
+                {
+                    property.field("default").missing("this property is in x-kubernetes-list-map-keys, so it must have a default or be a required property");
                 }
             }
         }

@@ -82,6 +82,10 @@ fn a_definition_needs_a_sound_schema() {
     );
     let cases = [
         ("type: integer, default: 1", "ok"),
+        (
+            "type: array, x-kubernetes-list-type: map, x-kubernetes-list-map-keys: [k], items: {type: object, properties: {k: {type: string, default: ''}}}",
+            "ok",
+        ),
         ("description: untyped", ".type Required"),
         ("type: array", ".items Required"),
         ("type: integer, minimum: 1, default: 0", ".default Invalid"),

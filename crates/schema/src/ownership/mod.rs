@@ -45,7 +45,7 @@ impl Writer<'_> {
     /// Gives the writer each field that `new` changes, taking it from any other owner. `old` is null on create.
     pub fn update(&self, old: &Value, new: &mut Value) {
         let sent = &new["metadata"]["managedFields"];
-        let is_reset = self.subresource.is_empty() && sent.items().len() == 1 && sent[0].is_zero();
+        let is_reset = old.is_set() && self.subresource.is_empty() && sent.items().len() == 1 && sent[0].is_zero();
         let offered = Entries::read(sent).filter(|entries| self.subresource.is_empty() && !entries.is_empty());
         let mut entries = offered.or_else(|| Entries::read(&old["metadata"]["managedFields"])).unwrap_or_default();
         // An object whose owners were cleared stays untracked until someone applies to it.
@@ -63,7 +63,9 @@ impl Writer<'_> {
         entries.take_away(&changed.union(&removed));
         if !changed.is_empty() {
             let own = entries.own(self, "Update");
-            (own.fields, own.time) = (own.fields.union(&changed), self.now.into());
+            own.fields = own.fields.union(&changed);
+            // Upstream gives no time for a write through `scale`.
+            own.time = (self.subresource != "scale").then_some(self.now).into();
         }
     }
 
@@ -96,7 +98,7 @@ impl Writer<'_> {
         let own = entries.own(self, "Apply");
         own.fields = wanted.without_tree(self.ignored).without_tree(FieldSet::unowned()).without_root_metadata();
         own.api_version = self.api_version.into();
-        if merged != *base || own.fields != previous {
+        if merged != *base {
             own.time = self.now.into();
         }
         entries.write(&mut merged);
