@@ -15,7 +15,7 @@ run: build
 	$(AS_ROOT) target/release/skeg up $(FLAGS)
 
 test:
-	@scripts/setup build kubectl test
+	@scripts/setup build kubectl etcd test
 	cargo test --workspace --locked --no-fail-fast --config "target.'cfg(unix)'.runner = ['$(CURDIR)/scripts/as-root']" $(FLAGS)
 
 # The isolation and limit tests on cgroup v2, in QEMU. The first run, on this machine, builds what the second needs.

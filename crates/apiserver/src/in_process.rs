@@ -41,6 +41,7 @@ impl Api for InProcess {
                     &wire::read_body(Box::pin(self.over_http(&request.verb, &wire::path_of(&request))).await?).await?,
                 );
             }
+            self.core.catch_up().await?;
             let call = self.authorized(request, false)?;
             let reply = self.core.execute(&call).await?;
             // From skeg's own code, an unknown field is a bug.
@@ -57,6 +58,7 @@ impl Api for InProcess {
             if self.is_elsewhere(&request) {
                 return Ok(wire::events(Box::pin(self.over_http(&Verb::List, &wire::watch_path_of(&request))).await?));
             }
+            self.core.catch_up().await?;
             let notices = self.core.watch(&self.authorized(request, true)?).await?;
             let events = notices.map(|notice| {
                 notice.map(|(event_type, stored)| match (event_type, stored.value.clone()) {

@@ -26,7 +26,7 @@ mod tests;
 
 pub use access::{Attributes, User, node_name, user};
 pub use extension::{Access, Body, Extension, Peer, full_body};
-pub use server::{Config, Server, StartError};
+pub use server::{Config, KEYS_FILE, STORE_FILE, Server, StartError, create_keys};
 
 /// The release whose API this is. The build metadata tells skeg from upstream.
 pub const KUBERNETES_VERSION: &str = concat!("v1.34.3+skeg.", env!("CARGO_PKG_VERSION"));

@@ -10,13 +10,16 @@ use std::{
 use parking_lot::{Mutex, RwLock};
 use skeg_api::{Api, ApiError, ApiResult, Time};
 use skeg_kinds::Cidr;
-use skeg_store::{MemoryStore, SqliteStore, Store, StoreError};
+use skeg_store::{MemoryStore, Observer, SqliteStore, Store, StoreError};
 use tokio::{net::TcpListener, task::JoinSet};
 
 use crate::{
     Extension, User, access, admission, aggregation, bootstrap, cache::Cache, http, in_process::InProcess, keys::Keys,
     pipeline, registry::Registry,
 };
+
+pub const STORE_FILE: &str = "store.db";
+pub const KEYS_FILE: &str = "keys.json";
 
 pub struct Config {
     /// Holds the store and the keys, and is made with mode 0700. With none, nothing outlives the process, and the
@@ -89,13 +92,28 @@ impl Default for Config {
 impl Server {
     /// Opens the store and creates what every cluster starts with.
     pub async fn start(config: Config) -> Result<Self, StartError> {
+        let storage = open_storage(&config)?;
+        Self::assemble(config, storage).await
+    }
+
+    /// Starts on a store that other servers share. `config.directory` must hold the keys that they have.
+    pub async fn start_on(
+        config: Config,
+        open: impl AsyncFnOnce(Arc<dyn Observer>) -> Result<Box<dyn Store>, StoreError>,
+    ) -> Result<Self, StartError> {
+        let keys = Arc::new(Keys::open(&config.directory.clone().unwrap_or_default().join(KEYS_FILE), true)?);
+        let cache = Arc::new(Cache::new(keys.clone()));
+        let store = open(cache.clone()).await?;
+        Self::assemble(config, (keys, cache, store)).await
+    }
+
+    async fn assemble(config: Config, (keys, cache, store): Storage) -> Result<Self, StartError> {
         let range = config
             .service_range
             .parse::<Cidr>()
             .ok()
             .filter(|range| range.address.is_ipv4() && (12..=30).contains(&range.prefix));
         let service_range = range.ok_or_else(|| StartError::ServiceRange(config.service_range.clone()))?;
-        let (keys, cache, store) = open_storage(&config)?;
         let core = Arc::new_cyclic(|itself| Core {
             service_range,
             keys,
@@ -126,6 +144,11 @@ impl Server {
         &self.core
     }
 
+    /// Makes these servers the endpoints of the `kubernetes` Service.
+    pub async fn advertise(&self, servers: &[SocketAddr]) -> ApiResult<()> {
+        bootstrap::advertise(&self.core, servers).await
+    }
+
     pub fn extend(&self, extension: Arc<dyn Extension>) {
         self.core.extensions.write().push(extension);
     }
@@ -141,6 +164,11 @@ impl Server {
     }
 }
 
+/// Makes [`KEYS_FILE`] for the first server of a shared store, unless it is there.
+pub fn create_keys(directory: &std::path::Path) -> Result<(), StartError> {
+    Keys::open(&directory.join(KEYS_FILE), false).map(drop)
+}
+
 type Storage = (Arc<Keys>, Arc<Cache>, Box<dyn Store>);
 
 fn open_storage(config: &Config) -> Result<Storage, StartError> {
@@ -154,13 +182,21 @@ fn open_storage(config: &Config) -> Result<Storage, StartError> {
         .mode(0o700)
         .create(directory)
         .map_err(|error| StartError::File(directory.clone(), error))?;
-    let database = directory.join("store.db");
-    let keys = Arc::new(Keys::open(&directory.join("keys.json"), database.exists())?);
+    let database = directory.join(STORE_FILE);
+    let keys = Arc::new(Keys::open(&directory.join(KEYS_FILE), database.exists())?);
     let cache = Arc::new(Cache::new(keys.clone()));
     Ok((keys, cache.clone(), Box::new(SqliteStore::open(&database, cache)?)))
 }
 
 impl Core {
+    /// Waits until the cache shows what other servers wrote before now, so that no answer from it goes back in time.
+    pub async fn catch_up(&self) -> ApiResult<()> {
+        match self.store.catch_up() {
+            Some(caught_up) => caught_up.await.map_err(|error| ApiError::unavailable(error).retry_after(1)),
+            None => Ok(()),
+        }
+    }
+
     pub fn now(&self) -> Time {
         (self.config.clock)()
     }

@@ -5,12 +5,14 @@
 
 mod member;
 mod registrar;
+mod servers;
 mod signing;
 
 use std::time::{Duration, SystemTime};
 
 pub use member::Member;
 pub use registrar::{Registrar, node_subject};
+pub use servers::{follow_servers, known_servers};
 pub use signing::run_signer;
 
 /// Sleeps until a time on the wall clock, which may jump, or run on while the host is suspended.

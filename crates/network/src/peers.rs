@@ -107,14 +107,8 @@ impl Router {
     }
 
     fn add(&mut self, peer: Peer, own_range: Ipv4Net) -> io::Result<()> {
-        let way = self.links.route_to(peer.address)?;
-        if way.gateway.is_none() {
-            return self.links.set_route(Route {
-                to: peer.range,
-                link: way.link,
-                gateway: Some(peer.address),
-                source: None,
-            });
+        if let link @ Some(_) = self.links.link_shared_with(peer.address)? {
+            return self.links.set_route(Route { to: peer.range, link, gateway: Some(peer.address), source: None });
         }
         let (own, theirs) = (gateway(own_range), gateway(peer.range));
         let link = self.links.ensure_vxlan(TUNNEL_LINK, TUNNEL_PORT, mac_of(own), self.network.mtu())?.index;

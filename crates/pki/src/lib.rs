@@ -5,6 +5,7 @@ mod files;
 mod key;
 mod kubeconfig;
 mod request;
+mod sealing;
 mod subject;
 pub mod tls;
 mod token;
@@ -14,6 +15,7 @@ pub use files::write_private;
 pub use key::Key;
 pub use kubeconfig::kubeconfig;
 pub use request::Request;
+pub use sealing::{new_secret, seal, unseal};
 pub use subject::Subject;
 pub use token::JoinToken;
 

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, anyhow, ensure};
-use skeg_client::Context;
+use skeg_certificates::{follow_servers, known_servers};
+use skeg_client::{Client, Context, Endpoint, Https, Task};
 use skeg_network::{CniFolders, PodNetwork, Ranges};
 use skeg_node::Node;
 
@@ -16,7 +17,7 @@ pub const NEEDS_ROOT: &str = "a node needs root; use sudo, or `skeg up --no-node
 pub const NODE_FOLDER: &str = "node";
 pub const IPV4_ONLY: &str = "skeg's network is IPv4 only; IPv6 and dual-stack are not supported";
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Node")]
 #[group(id = "agent-flags")]
 pub struct Flags {
@@ -95,5 +96,25 @@ impl Flags {
         let storage = std::path::absolute(data.path.join("storage"))?;
         tokio::spawn(skeg_controllers::serve_local_storage(context.clone(), name.into(), storage));
         Node::start(skeg_node::Config { name: name.into(), data_dir, options }, context, network).await
+    }
+}
+
+/// A node that reaches its servers over the network, and finds the others through the first. Runs until it fails.
+pub async fn run_remotely(
+    flags: Flags,
+    name: &str,
+    data: &DataDir,
+    network: PodNetwork,
+    servers: Arc<Https>,
+) -> Result<()> {
+    let (given, file) = (servers.endpoint().servers.clone(), data.path.join("network/servers"));
+    servers.set_endpoint(Endpoint { servers: known_servers(&given, &file), ..Endpoint::clone(&servers.endpoint()) });
+    let context = Context::new(Client::new(servers.clone()));
+    let node = flags.start(name, data, context.clone(), network.clone()).await?;
+    let (_channels, caches) = (Task::spawn(skeg_streams::connect(node, servers.clone())), context.caches.clone());
+    println!("skeg is running node {name} at {}.", network.node_address());
+    tokio::select! {
+        outcome = tokio::spawn(skeg_network::run_agent(context, network)) => Ok(outcome??),
+        () = follow_servers(&servers, &caches, &given, &file) => Ok(()),
     }
 }

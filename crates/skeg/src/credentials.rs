@@ -9,7 +9,7 @@ use skeg_pki::{Authority, Identity, Profile, Subject};
 
 use crate::data::{Location, SERVER, read_if_present, save};
 
-const AUTHORITY_FILE: &str = "authority.pem";
+pub const AUTHORITY_FILE: &str = "authority.pem";
 /// Where the server last listened.
 pub const URL_FILE: &str = "url";
 

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, ToSocketAddrs};
 use anyhow::{Context as _, Result, ensure};
 use http::Uri;
 use skeg_certificates::Member;
-use skeg_client::{Client, Context, Task};
+use skeg_client::Task;
 
 use crate::agent;
 use crate::data::{Location, MEMBER, SERVER};
@@ -60,9 +60,6 @@ pub async fn run(flags: Flags, location: Location) -> Result<()> {
 
     let network = flags.node.open_network(&name, address, member.ranges, &data)?;
     let (server, renewals) = member.connect(&flags.servers)?;
-    let context = Context::new(Client::new(server.clone()));
-    let node = flags.node.start(&name, &data, context.clone(), network.clone()).await?;
-    let _tasks = [Task::spawn(renewals), Task::spawn(skeg_streams::connect(node, server))];
-    println!("skeg is running node {name} at {address}.");
-    Ok(tokio::spawn(skeg_network::run_agent(context, network)).await??)
+    let _renewals = Task::spawn(renewals);
+    agent::run_remotely(flags.node, &name, &data, network, server).await
 }

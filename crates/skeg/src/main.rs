@@ -7,6 +7,7 @@ mod credentials;
 mod data;
 mod image;
 mod join;
+mod replicated;
 mod up;
 
 use std::process::ExitCode;

@@ -1,7 +1,7 @@
 //! `skeg up`.
 
 use std::io::ErrorKind;
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,9 +18,9 @@ use skeg_pki::{Authority, Profile, Subject};
 use tokio::net::TcpListener;
 
 use crate::data::{DataDir, Location, MEMBER, SERVER, is_root, read_if_present, save, save_if_changed};
-use crate::{agent, credentials};
+use crate::{agent, credentials, replicated};
 
-const RANGES_FILE: &str = "ranges";
+pub const RANGES_FILE: &str = "ranges";
 const DEFAULT_RANGES: Ranges = Ranges {
     pods: Ipv4Net::new_assert(Ipv4Addr::new(10, 244, 0, 0), 16),
     services: Ipv4Net::new_assert(Ipv4Addr::new(10, 96, 0, 0), 16),
@@ -57,6 +57,8 @@ pub struct Flags {
     node_eviction_interval: Duration,
     #[command(flatten)]
     node: agent::Flags,
+    #[command(flatten)]
+    replication: replicated::Flags,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -110,10 +112,10 @@ fn choose_ranges(flags: &Flags, path: &Path) -> Result<Ranges> {
     Ok(ranges)
 }
 
-async fn listen(address: SocketAddrV4) -> Result<TcpListener> {
+pub fn listen(address: SocketAddr) -> Result<TcpListener> {
     let socket = tokio::net::TcpSocket::new_v4()?;
     socket.set_reuseaddr(true)?;
-    socket.bind(address.into()).and_then(|()| socket.listen(4096)).map_err(|error| match error.kind() {
+    socket.bind(address).and_then(|()| socket.listen(4096)).map_err(|error| match error.kind() {
         ErrorKind::AddrInUse => {
             anyhow!("port {} is taken; stop what listens there, or choose another with --listen", address.port())
         }
@@ -207,10 +209,20 @@ pub async fn run(flags: Flags, location: Location) -> Result<()> {
         "{shown} is that of a joined node; use `skeg join`, or give another --data-dir"
     );
     let _host = (!flags.no_node).then(agent::claim_host).transpose()?;
-    let listener = listen(flags.listen).await?;
+    let listener = listen(flags.listen.into())?;
     let (port, bound) =
         (listener.local_addr()?.port(), Some(*flags.listen.ip()).filter(|address| !address.is_unspecified()));
     let folder = data.private_folder(SERVER)?;
+    let save_ranges =
+        |ranges: Ranges| save_if_changed(&folder.join(RANGES_FILE), &format!("{} {}", ranges.pods, ranges.services));
+    let etcd = flags.replication.connect(&folder)?;
+    if let Some(etcd) = &etcd {
+        let create_own = || {
+            credentials::load_or_create_authority(&folder)?;
+            save_ranges(choose_ranges(&flags, &folder.join(RANGES_FILE))?)
+        };
+        flags.replication.share_keys(etcd, &folder, create_own).await?;
+    }
     let ranges = choose_ranges(&flags, &folder.join(RANGES_FILE))?;
 
     let address = flags.node.address(None);
@@ -225,17 +237,20 @@ pub async fn run(flags: Flags, location: Location) -> Result<()> {
     let authority = Arc::new(credentials::load_or_create_authority(&folder)?);
     let (certificate, _renewals) = serving_certificate(&flags, ranges, authority.clone())?;
     let url = format!("https://{}:{port}", bound.unwrap_or(Ipv4Addr::LOCALHOST));
-    save_if_changed(&folder.join(RANGES_FILE), &format!("{} {}", ranges.pods, ranges.services))?;
+    save_ranges(ranges)?;
     save_if_changed(&folder.join(credentials::URL_FILE), &url)?;
 
-    let server = Server::start(skeg_apiserver::Config {
+    let config = skeg_apiserver::Config {
         directory: Some(folder),
         authority_pem: authority.certificate().pem().into(),
         advertised: (advertised, port).into(),
         service_range: ranges.services.to_string(),
         ..Default::default()
-    })
-    .await?;
+    };
+    let (server, shared_store) = match etcd {
+        None => (Server::start(config).await?, None),
+        Some(etcd) => replicated::start_server(etcd, config).await.map(|(server, store)| (server, Some(store)))?,
+    };
     let client_for = |subject: Subject| {
         let groups: Vec<&str> = subject.groups.iter().map(String::as_str).collect();
         Client::new(server.client(skeg_apiserver::user(&subject.name, &groups)))
@@ -248,16 +263,34 @@ pub async fn run(flags: Flags, location: Location) -> Result<()> {
     server.extend(Arc::new(Registrar { authority: authority.clone(), client, ranges, certificate_lifetime }));
     let (load_balancer, ingress) = (flags.runs(Part::LoadBalancer), flags.runs(Part::Ingress));
     let settings = ControlSettings { ranges, api_port: port, load_balancer, ingress };
-    let _controllers = start_controllers(&flags, &server, &control, &authority, settings);
+    let start_controllers = |context: &Context| start_controllers(&flags, &server, context, &authority, settings);
+    let tls = certificate.server_config()?;
+
+    if let Some(store) = shared_store {
+        let (api, advertised) = (control.client.api().clone(), SocketAddrV4::new(advertised, port));
+        let replica =
+            replicated::Replica { server: &server, store, api, tls, advertised, start_controllers: &start_controllers };
+        let own_node = async {
+            let Some((network, name)) = node else { return std::future::pending().await };
+            let servers = replicated::connect_own_node(&authority, &name, advertised)?;
+            agent::run_remotely(flags.node.clone(), &name, &data, network, servers).await
+        };
+        announce(&data, &authority, &url)?;
+        return tokio::try_join!(replica.run(listener), own_node).map(drop);
+    }
+    let _controllers = start_controllers(&control);
 
     let mut network_agent = None;
     if let Some((network, name)) = node {
-        let node =
-            flags.node.start(&name, &data, Context::new(client_for(node_subject(&name))), network.clone()).await?;
+        let node = flags
+            .node
+            .clone()
+            .start(&name, &data, Context::new(client_for(node_subject(&name))), network.clone())
+            .await?;
         hub.attach_local(node.clone());
         network_agent = Some((tokio::spawn(skeg_network::run_agent(control, network)), node));
     }
-    let (serving, tls) = (server.clone(), certificate.server_config()?);
+    let serving = server.clone();
     let _serving = Task::spawn(async move { serving.serve(listener, tls).await });
     announce(&data, &authority, &url)?;
     match network_agent {

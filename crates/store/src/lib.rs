@@ -8,6 +8,8 @@
 
 mod memory;
 mod sqlite;
+#[cfg(any(test, feature = "suite"))]
+pub mod suite;
 
 use std::{any::Any, path::PathBuf};
 
@@ -42,6 +44,18 @@ pub struct Change {
 pub trait Store: Send + Sync {
     /// Ends once the write is durable and the observer has had it. Dropping the future may not stop the write.
     fn commit(&self, write: Write) -> BoxFuture<'_, Result<Revision, StoreError>>;
+
+    /// A commit that takes something unique, such as an address, which was free at revision `chosen_at`. It also
+    /// conflicts if another process has made such a commit since.
+    fn commit_allocation(&self, write: Write, _chosen_at: Revision) -> BoxFuture<'_, Result<Revision, StoreError>> {
+        self.commit(write)
+    }
+
+    /// Ends once the observer has had every write that any process finished before this call. `None` for a store
+    /// that no other process writes.
+    fn catch_up(&self) -> Option<BoxFuture<'_, Result<(), StoreError>>> {
+        None
+    }
 }
 
 pub trait Observer: Send + Sync {
@@ -59,6 +73,9 @@ pub trait Observer: Send + Sync {
 pub enum StoreError {
     #[error("the key has another revision than the one expected")]
     Conflict,
+    /// A write that fails so may yet take effect.
+    #[error("{0}")]
+    Unavailable(String),
     #[error("the disk that holds {0} is full; free some space, and writes will resume")]
     Full(PathBuf),
     #[error("another skeg is using {0}; stop it, or choose another data directory")]

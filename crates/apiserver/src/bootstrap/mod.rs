@@ -32,6 +32,10 @@ pub async fn run(core: &Arc<Core>) -> ApiResult<JoinSet<()>> {
     Ok(tasks)
 }
 
+pub async fn advertise(core: &Core, servers: &[std::net::SocketAddr]) -> ApiResult<()> {
+    try_join_all(objects::endpoints(servers).into_iter().map(|object| core.overwrite(object))).await.map(drop)
+}
+
 /// A resource that has gone quiet would otherwise keep its last burst of changes for ever.
 async fn forget_history(core: Arc<Core>) {
     loop {
@@ -70,9 +74,17 @@ impl Core {
         Ok((Request::new(Verb::Create(object.clone()), resource.id.clone(), namespace, ""), existing))
     }
 
+    /// Another server of a shared store may be starting too.
+    async fn create_unless_beaten(&self, create: Request, object: &Value) -> ApiResult<()> {
+        match self.request(create).await {
+            Err(error) if self.place_of(object)?.1.is_none() => Err(error),
+            _ => Ok(()),
+        }
+    }
+
     pub(crate) async fn create_if_missing(&self, object: Value) -> ApiResult<()> {
         match self.place_of(&object)? {
-            (create, None) => self.request(create).await.map(drop),
+            (create, None) => self.create_unless_beaten(create, &object).await,
             _ => Ok(()),
         }
     }
@@ -81,7 +93,7 @@ impl Core {
     /// the server must start even though no webhook is running yet.
     pub(crate) async fn overwrite(&self, object: Value) -> ApiResult<()> {
         match self.place_of(&object)? {
-            (create, None) => self.request(create).await.map(drop),
+            (create, None) => self.create_unless_beaten(create, &object).await,
             (create, Some(_)) => {
                 let call =
                     self.own_call(Request { verb: Verb::Get, name: object["metadata"]["name"].text(), ..create })?;

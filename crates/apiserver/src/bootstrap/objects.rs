@@ -54,8 +54,6 @@ pub fn local_api_service(api_version: &str, priority: i64, managed: &str) -> Val
 
 /// Objects that say where this server is and how to trust it, which may differ at each start.
 pub fn of_this_server(core: &Core) -> Vec<Value> {
-    let (address, port) =
-        (core.config.advertised.ip(), value!({"name": "https", "port": core.config.advertised.port()}));
     let mut objects = vec![value!({
         "apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "extension-apiserver-authentication", "namespace": "kube-system"},
         "data": {
@@ -67,18 +65,30 @@ pub fn of_this_server(core: &Core) -> Vec<Value> {
             "requestheader-extra-headers-prefix": r#"["X-Remote-Extra-"]"#,
         },
     })];
-    // On a machine with no network there is no address at which a pod could reach the server.
-    if !address.is_loopback() && !address.is_unspecified() {
-        let metadata = |label: &str, value: &str| value!({"name": "kubernetes", "namespace": "default", "labels": {(label): value}});
-        objects.push(value!({
-            "apiVersion": "v1", "kind": "Endpoints", "metadata": metadata("endpointslice.kubernetes.io/skip-mirror", "true"),
-            "subsets": [{"addresses": [{"ip": address.to_string()}], "ports": [port]}],
-        }));
-        objects.push(value!({
-            "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "metadata": metadata("kubernetes.io/service-name", "kubernetes"),
-            "addressType": if address.is_ipv4() { "IPv4" } else { "IPv6" },
-            "endpoints": [{"addresses": [address.to_string()], "conditions": {"ready": true}}], "ports": [port],
-        }));
-    }
+    objects.extend(endpoints(&[core.config.advertised]));
     objects
+}
+
+/// Those of the `kubernetes` Service. An Endpoints object has one port for all, so the first server's counts.
+pub fn endpoints(servers: &[std::net::SocketAddr]) -> Vec<Value> {
+    // On a machine with no network there is no address at which a pod could reach the server.
+    let reachable = servers.iter().filter(|server| !server.ip().is_loopback() && !server.ip().is_unspecified());
+    let Some(first) = reachable.clone().next() else { return Vec::new() };
+    let addresses = reachable.filter(|server| server.port() == first.port()).map(|server| server.ip().to_string());
+    let port = value!({"name": "https", "port": first.port()});
+    let metadata =
+        |label: &str, value: &str| value!({"name": "kubernetes", "namespace": "default", "labels": {(label): value}});
+    let plain: Value = addresses.clone().map(|address| value!({"ip": address})).collect();
+    let sliced: Value =
+        addresses.map(|address| value!({"addresses": [address], "conditions": {"ready": true}})).collect();
+    vec![
+        value!({
+            "apiVersion": "v1", "kind": "Endpoints", "metadata": metadata("endpointslice.kubernetes.io/skip-mirror", "true"),
+            "subsets": [{"addresses": plain, "ports": [port]}],
+        }),
+        value!({
+            "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "metadata": metadata("kubernetes.io/service-name", "kubernetes"),
+            "addressType": if first.is_ipv4() { "IPv4" } else { "IPv6" }, "endpoints": sliced, "ports": [port],
+        }),
+    ]
 }

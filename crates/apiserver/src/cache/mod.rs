@@ -23,7 +23,7 @@ use smol_str::format_smolstr;
 pub use stored::Stored;
 pub use watcher::{Filter, Notice, Watcher};
 
-use crate::{keys::Keys, server::Core};
+use crate::{keys::Keys, pipeline::Reserved, server::Core};
 
 /// What one object may take in the store, as in etcd.
 const MAX_OBJECT_BYTES: usize = 3 << 19;
@@ -172,13 +172,19 @@ impl Core {
                 .map_err(|_| ApiError::internal("cannot encrypt the Secret"))?;
         }
 
+        let chosen_at = held.as_ref().and_then(|held| held.downcast_ref::<Reserved>()?.chosen_at());
         let stored = Arc::new(OnceLock::new());
         let attachment =
             Attachment { collection: collection.clone(), object, bytes, stored: stored.clone(), _held: held };
-        match self.store.commit(Write { key, expected: replaces, value, attachment: Some(Box::new(attachment)) }).await
-        {
+        let write = Write { key, expected: replaces, value, attachment: Some(Box::new(attachment)) };
+        let committed = match chosen_at {
+            Some(revision) => self.store.commit_allocation(write, revision),
+            None => self.store.commit(write),
+        };
+        match committed.await {
             Ok(_) => stored.get().cloned().map(Some).ok_or_else(|| ApiError::internal("the cache missed a write")),
             Err(StoreError::Conflict) => Ok(None),
+            Err(StoreError::Unavailable(cause)) => Err(ApiError::unavailable(cause)),
             Err(error) => {
                 tracing::error!("{error}");
                 Err(ApiError::internal(error))

@@ -58,6 +58,9 @@ async fn route(
     mut request: Request<Incoming>,
     warnings: &mut Vec<String>,
 ) -> ApiResult<Response<Body>> {
+    if !matches!(target.attributes.path.as_str(), "/livez" | "/version") {
+        core.catch_up().await?;
+    }
     let aggregated = core.aggregated_server(&target.attributes);
     let claim = core
         .extensions

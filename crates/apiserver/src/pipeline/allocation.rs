@@ -26,7 +26,15 @@ struct Allocator<'a> {
     reserved: Reserved,
 }
 
-struct Reserved(Arc<Mutex<HashSet<Text>>>, Vec<Text>);
+/// All reservations, those of one write, and the revision at which that write began to choose.
+pub struct Reserved(Arc<Mutex<HashSet<Text>>>, Vec<Text>, u64);
+
+impl Reserved {
+    /// `None` if the write takes nothing new.
+    pub fn chosen_at(&self) -> Option<u64> {
+        (!self.1.is_empty()).then_some(self.2)
+    }
+}
 
 impl Drop for Reserved {
     fn drop(&mut self) {
@@ -39,7 +47,7 @@ impl Drop for Reserved {
 
 impl Core {
     pub(super) fn allocate(&self, call: &Call, old: &Value, new: &mut Value) -> ApiResult<Held> {
-        let reserved = Reserved(self.reservations.0.clone(), Vec::new());
+        let reserved = Reserved(self.reservations.0.clone(), Vec::new(), self.cache.revision());
         let mut allocator = Allocator { core: self, call, owned: Index::Allocations.terms(old), reserved };
         let name = new["metadata"]["name"].text();
         let invalid = |field: String, value: &Value, why: String| {

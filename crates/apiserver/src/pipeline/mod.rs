@@ -14,7 +14,7 @@ mod write;
 
 use std::sync::Arc;
 
-pub use allocation::Reservations;
+pub use allocation::{Reservations, Reserved};
 
 pub use delete::CUSTOM_CLEANUP;
 use futures_util::future::BoxFuture;

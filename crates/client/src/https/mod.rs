@@ -31,8 +31,8 @@ pub use wire::{escaped, path_of};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// A little over the server's own limit on a request.
 const CALL_TIMEOUT: Duration = Duration::from_secs(65);
-const PING_INTERVAL: Duration = Duration::from_secs(10);
-const PING_TIMEOUT: Duration = Duration::from_secs(5);
+const PING_INTERVAL: Duration = Duration::from_secs(3);
+const PING_TIMEOUT: Duration = Duration::from_secs(4);
 
 type Outgoing = http::Request<Full<Bytes>>;
 

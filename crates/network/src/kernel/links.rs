@@ -41,6 +41,7 @@ const ROUTE_SOURCE: u16 = 7;
 const INET: u8 = 2;
 const BRIDGE: u8 = 7;
 const INET6: u8 = 10;
+const LINK_SCOPE: u8 = 253;
 const MAIN_TABLE: u8 = 254;
 /// Marks the routes that skeg made: `ip route show proto 115`.
 const OUR_PROTOCOL: u8 = 115;
@@ -274,11 +275,22 @@ impl Links {
         only(self.0.query(&get, read_route)?)
     }
 
+    /// The link on which `address` is a neighbour, if there is one. It goes by the table, not by ICMP redirects.
+    pub fn link_shared_with(&mut self, address: Ipv4Addr) -> io::Result<Option<u32>> {
+        const WHOLE_ENTRY: u32 = 0x2000;
+        let header = [[INET, 32, 0, 0], [0; 4], WHOLE_ENTRY.to_ne_bytes()].concat();
+        let get = request(GET_ROUTE, 0, &header, |w| w.bytes(ROUTE_DESTINATION, &address.octets()));
+        Ok(self
+            .0
+            .query(&get, |payload| read_route(payload)?.link.filter(|_| payload.get(6) == Some(&LINK_SCOPE)))?
+            .pop())
+    }
+
     pub fn set_route(&mut self, route: Route) -> io::Result<()> {
         const ON_LINK: u32 = 4;
         let (kind, scope, flags) = match (route.link, route.gateway) {
             (None, _) => (7, 0, 0),
-            (Some(_), None) => (1, 253, 0),
+            (Some(_), None) => (1, LINK_SCOPE, 0),
             (Some(_), Some(_)) => (1, 0, ON_LINK),
         };
         let header =

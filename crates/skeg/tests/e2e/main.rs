@@ -9,5 +9,6 @@ mod ingress;
 mod join;
 mod node;
 mod pod_network;
+mod replicated;
 mod services;
 mod story;

@@ -15,7 +15,8 @@ fn pods_reach_each_other_directly_and_through_a_router() {
     let pods = [("a", "node1"), ("b", "node2"), ("c", "node3")].map(|(name, node)| (name, cluster.run_pod(name, node)));
     for (client, own_address) in &pods {
         for (_, address) in &pods {
-            eventually_is(own_address, || cluster.in_pod(client, &format!("get {address}:8080/client")));
+            let ask = || cluster.in_pod(client, &format!("get {address}:8080/client"));
+            eventually_is(own_address, || ask().map_err(|error| format!("from {client} to {address}: {error}")));
         }
     }
     let far = &pods[2].1;

@@ -26,7 +26,7 @@ pub fn seal_this_thread() {
     move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
     keeper.wait().unwrap();
     shell(&format!(
-        "ip link set lo up; ip link add switch up type bridge; ip address add {GATEWAY}/24 dev switch
+        "ip link set lo up; ip link add switch up address 02:00:00:00:01:00 type bridge; ip address add {GATEWAY}/24 dev switch
         echo 0 >/proc/sys/net/ipv4/ip_forward"
     ));
 }

@@ -1,0 +1,242 @@
+//! `skeg up --etcd`: one of several equal servers, of which one at a time runs the controllers.
+
+use std::fs;
+use std::net::SocketAddrV4;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, anyhow, ensure};
+use futures_util::future::BoxFuture;
+use http::Uri;
+use skeg_api::{Api, ApiResult, Request, Value, WatchStream};
+use skeg_apiserver::Server;
+use skeg_client::{Client, Context, Endpoint, Https, Task};
+use skeg_etcd::{Etcd, EtcdStore, Session, Term};
+use skeg_pki::tls::{Presented, ServerConfig};
+use skeg_pki::{Authority, Profile};
+use skeg_store::StoreError;
+use tokio::net::TcpListener;
+
+use crate::data::{read_if_present, save, save_if_changed};
+use crate::{credentials, up};
+
+/// The files that every server of a cluster has alike.
+const SHARED_FILES: [&str; 3] = [credentials::AUTHORITY_FILE, skeg_apiserver::KEYS_FILE, up::RANGES_FILE];
+const SECRET_FILE: &str = "cluster-secret";
+/// Says that this server's cluster lives in etcd.
+const MARKER_FILE: &str = "on-etcd";
+const RETRY: Duration = Duration::from_millis(250);
+const START_PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "High availability")]
+#[group(id = "etcd-flags")]
+pub struct Flags {
+    /// Keep the cluster in this etcd, which other servers may share
+    #[arg(long = "etcd", value_name = "URL", value_delimiter = ',', value_parser = member_url)]
+    members: Vec<Uri>,
+    /// The PEM file of etcd's certificate authority
+    #[arg(long, value_name = "FILE", requires = "members")]
+    etcd_ca: Option<PathBuf>,
+    /// The PEM file of a client certificate for etcd
+    #[arg(long, value_name = "FILE", requires_all = ["etcd_ca", "etcd_key"])]
+    etcd_cert: Option<PathBuf>,
+    /// The PEM file of that certificate's key
+    #[arg(long, value_name = "FILE", requires = "etcd_cert")]
+    etcd_key: Option<PathBuf>,
+    /// The secret that all servers share, under which their keys are kept in etcd. The first server makes one if the
+    /// file is missing [default: DATA/server/cluster-secret]
+    #[arg(long, value_name = "FILE", requires = "members")]
+    cluster_secret: Option<PathBuf>,
+}
+
+fn member_url(text: &str) -> Result<Uri, &'static str> {
+    let url = text.parse::<Uri>().ok().filter(|url| matches!(url.scheme_str(), Some("http" | "https")));
+    url.ok_or("expected a URL such as https://192.168.1.10:2379")
+}
+
+impl Flags {
+    /// `None` for a cluster on SQLite. Neither kind of cluster may start as the other, which would look empty.
+    pub fn connect(&self, folder: &Path) -> Result<Option<Arc<Etcd>>> {
+        let shown = folder.display();
+        if self.members.is_empty() {
+            ensure!(!folder.join(MARKER_FILE).exists(), "the cluster of {shown} lives in etcd; give --etcd");
+            return Ok(None);
+        }
+        let mend = "move it with `skeg backup` and `skeg restore`, or give another --data-dir";
+        ensure!(!folder.join(skeg_apiserver::STORE_FILE).exists(), "{shown} holds a cluster on SQLite; {mend}");
+        ensure!(
+            self.etcd_ca.is_some() || self.members.iter().all(|url| url.scheme_str() == Some("http")),
+            "an https etcd needs --etcd-ca"
+        );
+        let read = |path: &Option<PathBuf>| {
+            path.as_ref()
+                .map(|path| fs::read(path).with_context(|| format!("cannot read {}", path.display())))
+                .transpose()
+        };
+        let (authority, certificate, key) = (read(&self.etcd_ca)?, read(&self.etcd_cert)?, read(&self.etcd_key)?);
+        let tls = authority
+            .map(|authority| skeg_client::tls_config(&authority, certificate.as_deref().zip(key.as_deref())))
+            .transpose()?;
+        Ok(Some(Etcd::new(self.members.clone(), tls)))
+    }
+
+    /// Gives this server the cluster's keys and ranges. The first server supplies them, from `create_own`.
+    pub async fn share_keys(&self, etcd: &Etcd, folder: &Path, create_own: impl FnOnce() -> Result<()>) -> Result<()> {
+        let secret_file = self.cluster_secret.clone().unwrap_or_else(|| folder.join(SECRET_FILE));
+        let (shown, mut secret) = (secret_file.display(), read_if_present(&secret_file)?);
+        let mut sealed =
+            patiently(|| etcd.keys()).await.context("cannot reach etcd; check --etcd and its certificates")?;
+        if sealed.is_none() {
+            ensure!(
+                !folder.join(MARKER_FILE).exists(),
+                "that etcd does not hold this server's cluster; check --etcd, or restore a backup"
+            );
+            let secret = match &secret {
+                Some(secret) => secret,
+                None => secret.insert(skeg_pki::new_secret()?),
+            };
+            save_if_changed(&secret_file, secret)?;
+            create_own()?;
+            skeg_apiserver::create_keys(folder)?;
+            let files = SHARED_FILES.map(|name| Ok::<_, anyhow::Error>((name, read_if_present(&folder.join(name))?)));
+            let offer = skeg_pki::seal(secret, &Value::Map(files.into_iter().collect::<Result<_>>()?).to_json())?;
+            patiently(|| etcd.offer_keys(offer.clone())).await?;
+            sealed = patiently(|| etcd.keys()).await?;
+        }
+        let mend = format!("copy the first server's secret (by default DATA/server/{SECRET_FILE}) to {shown}");
+        let secret =
+            secret.with_context(|| format!("that etcd holds a cluster already; to be one of its servers, {mend}"))?;
+        let files = skeg_pki::unseal(&secret, sealed.unwrap_or_default())
+            .with_context(|| format!("the cluster's secret is another; {mend}"))?;
+        let files = Value::from_json(&files)?;
+        SHARED_FILES.iter().try_for_each(|name| save_if_changed(&folder.join(name), files[*name].str()))?;
+        if folder.join(MARKER_FILE).exists() { Ok(()) } else { save(&folder.join(MARKER_FILE), "") }
+    }
+}
+
+/// etcd may be starting, or electing a leader, at the same time.
+async fn patiently<T, Attempt: Future<Output = Result<T, StoreError>>>(
+    attempt: impl Fn() -> Attempt,
+) -> Result<T, StoreError> {
+    let began = tokio::time::Instant::now();
+    loop {
+        match attempt().await {
+            Err(StoreError::Unavailable(_)) if began.elapsed() < START_PATIENCE => tokio::time::sleep(RETRY).await,
+            outcome => return outcome,
+        }
+    }
+}
+
+pub async fn start_server(etcd: Arc<Etcd>, mut config: skeg_apiserver::Config) -> Result<(Server, EtcdStore)> {
+    let (id, mut opened) = (config.advertised.to_string(), None);
+    // The leader keeps the `kubernetes` Service's endpoints, so no server must put in itself alone.
+    config.advertised.set_ip(std::net::Ipv4Addr::UNSPECIFIED.into());
+    let server = Server::start_on(config, async |observer| {
+        let store = EtcdStore::open(etcd, id, observer).await?;
+        Ok(Box::new(opened.insert(store).clone()) as _)
+    });
+    Ok((server.await?, opened.context("the store did not open")?))
+}
+
+/// A server's own node goes over HTTPS like any other, so that it can fail over and every server can reach its pods.
+pub fn connect_own_node(authority: &Authority, name: &str, server: SocketAddrV4) -> Result<Arc<Https>> {
+    // This key never leaves the process that holds the authority's, so it may last as long.
+    let profile = Profile { lifetime: Profile::CLIENT.lifetime * 10, ..Profile::CLIENT };
+    let identity = authority.issue(&skeg_certificates::node_subject(name), &[], profile)?;
+    let tls = Presented::new(&identity, authority.certificate())?.client_config()?;
+    Ok(Https::new(Endpoint::new(format!("https://{server}").parse()?, tls)))
+}
+
+/// The API as the leader's controllers use it.
+struct Fenced(Arc<dyn Api>, Term);
+
+impl Api for Fenced {
+    fn call(&self, request: Request) -> BoxFuture<'_, ApiResult<Value>> {
+        Box::pin(self.1.fence(self.0.call(request)))
+    }
+
+    fn watch(&self, request: Request) -> BoxFuture<'_, ApiResult<WatchStream>> {
+        self.0.watch(request)
+    }
+
+    fn get_path<'a>(&'a self, path: &'a str) -> BoxFuture<'a, ApiResult<Value>> {
+        self.0.get_path(path)
+    }
+}
+
+pub struct Replica<'a> {
+    pub server: &'a Server,
+    pub store: EtcdStore,
+    pub api: Arc<dyn Api>,
+    pub tls: Arc<ServerConfig>,
+    pub advertised: SocketAddrV4,
+    pub start_controllers: &'a dyn Fn(&Context) -> Vec<Task>,
+}
+
+impl Replica<'_> {
+    /// Serves while it holds a lease in etcd. Without one it closes its port, so that clients go to another server.
+    pub async fn run(&self, listener: TcpListener) -> Result<()> {
+        let address = listener.local_addr()?;
+        let sessions = async {
+            let mut first = Some(listener);
+            loop {
+                let Ok(session) = Session::begin(&self.store, &self.advertised.to_string()).await else {
+                    first = None;
+                    tokio::time::sleep(RETRY).await;
+                    continue;
+                };
+                let listener = match first.take() {
+                    Some(listener) => listener,
+                    None => up::listen(address)?,
+                };
+                let (server, tls) = (self.server.clone(), self.tls.clone());
+                let _serving = Task::spawn(async move { server.serve(listener, tls).await });
+                tokio::select! {
+                    error = session.keep_alive() => tracing::warn!("not serving until etcd answers again: {error}"),
+                    () = self.lead(&session) => {}
+                }
+            }
+        };
+        tokio::select! {
+            outcome = sessions => outcome,
+            Some(error) = self.store.broken() => {
+                tracing::warn!("starting afresh: {error}");
+                let mut arguments = std::env::args_os();
+                let program = arguments.next().unwrap_or_default();
+                Err(anyhow!("cannot start afresh: {}", std::process::Command::new("/proc/self/exe").arg0(program).args(arguments).exec()))
+            }
+        }
+    }
+
+    async fn lead(&self, session: &Session) {
+        loop {
+            let term = session.campaign().await;
+            tracing::info!("this server now runs the controllers");
+            let context = Context::new(Client::new(Arc::new(Fenced(self.api.clone(), term))));
+            let _controllers = (self.start_controllers)(&context);
+            tokio::select! {
+                () = session.serve_term(term) => {}
+                () = term.fence(self.publish_servers(session)) => {}
+            }
+        }
+    }
+
+    /// Keeps the `kubernetes` Service's endpoints, from which pods and nodes learn of every server.
+    async fn publish_servers(&self, session: &Session) {
+        let mut published = Vec::new();
+        loop {
+            let servers = session.servers_other_than(&published).await;
+            let addresses: Vec<_> = servers.iter().filter_map(|address| address.parse().ok()).collect();
+            match self.server.advertise(&addresses).await {
+                Ok(()) => published = servers,
+                Err(error) => {
+                    tracing::debug!("cannot publish the servers' addresses: {error}");
+                    tokio::time::sleep(RETRY).await;
+                }
+            }
+        }
+    }
+}
