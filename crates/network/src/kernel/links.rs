@@ -62,6 +62,7 @@ pub struct Link {
     pub name: String,
     pub alias: String,
     pub mtu: u32,
+    mac: Option<Mac>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,6 +114,7 @@ fn read_link(payload: &[u8]) -> Option<Link> {
         name: attributes.text(LINK_NAME)?.into(),
         alias: attributes.text(LINK_ALIAS).unwrap_or_default().into(),
         mtu: u32::from_ne_bytes(attributes.array(LINK_MTU)?),
+        mac: attributes.array(LINK_MAC),
     })
 }
 
@@ -189,8 +191,11 @@ impl Links {
                     .nest(INFO_DATA, |w| w.native32(ID, 1).bytes(LEARNING, &[0]).bytes(PORT, &port.to_be_bytes()))
             })
         })?;
-        let header = link_header(link.index, false);
-        self.0.execute(&request(SET_LINK, 0, &header, |w| w.bytes(LINK_MAC, &mac).native32(LINK_MTU, mtu)))?;
+        // Setting the MAC address, even to what it is, makes the kernel forget the link's neighbours.
+        if (link.mac, link.mtu) != (Some(mac), mtu) {
+            let header = link_header(link.index, false);
+            self.0.execute(&request(SET_LINK, 0, &header, |w| w.bytes(LINK_MAC, &mac).native32(LINK_MTU, mtu)))?;
+        }
         Ok(link)
     }
 
