@@ -10,7 +10,7 @@ use crate::messages::{self, Condition, Lease, Number, Operation, Transaction, Tr
 
 pub(crate) const LEADER: &str = "/skeg/leader";
 pub(crate) const SERVERS: &str = "/skeg/servers/";
-const LEASE: Duration = Duration::from_secs(4);
+const LEASE: Duration = Duration::from_secs(3);
 const RENEWAL_PERIOD: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_millis(100);
 /// etcd keeps between one and two of these of history.
@@ -64,7 +64,7 @@ impl Session {
                 Ok(lease) if lease.seconds_left <= 0 => return unavailable("this server's lease has run out"),
                 Ok(_) => renewed = asked,
                 // A new leader of etcd extends every lease, so it is worth asking for a while longer.
-                Err(error) if renewed.elapsed() > LEASE * 3 / 2 => return error,
+                Err(error) if renewed.elapsed() > LEASE * 2 => return error,
                 Err(_) => {}
             }
             tokio::time::sleep(if renewed == asked { RENEWAL_PERIOD } else { RETRY }).await;

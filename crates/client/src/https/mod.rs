@@ -126,6 +126,11 @@ impl Https {
         let endpoint = self.endpoint();
         match &*current {
             Some(open) if !open.sender.is_closed() && Arc::ptr_eq(&open.endpoint, &endpoint) => return Ok(open.clone()),
+            // A server whose connection broke may be dead, and trying it first would cost a timeout.
+            Some(open) if open.sender.is_closed() => {
+                self.preferred.fetch_add(1, Ordering::Relaxed);
+                *current = None;
+            }
             _ => *current = None,
         }
         let (stream, server) = self.dial(&endpoint, b"h2").await?;
