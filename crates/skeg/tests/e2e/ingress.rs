@@ -131,3 +131,30 @@ fn a_joined_node_serves_tls_and_http2_and_reloads_the_certificate() {
     };
     assert_eq!([may_read("shop"), may_read("other")], [true, false]);
 }
+
+#[test]
+fn grpc_passes_with_its_trailers() {
+    let cluster = Cluster::with_nodes(1);
+    let (node, etcd) = (&cluster.hosts[0], crate::harness::shell("command -v etcd"));
+    let url = format!("http://{}:2379", node.address);
+    node.run(&format!(
+        "{etcd} --data-dir /var/lib/etcd --listen-client-urls {url} --advertise-client-urls {url} >/dev/null 2>&1 &"
+    ));
+    cluster.apply(&format!(
+        "apiVersion: v1\nkind: Service\nmetadata: {{name: etcd}}\nspec: {{ports: [{{port: 2379}}]}}\n---
+apiVersion: discovery.k8s.io/v1\nkind: EndpointSlice\nmetadata: {{name: etcd, labels: {{kubernetes.io/service-name: etcd}}}}
+addressType: IPv4\nports: [{{port: 2379}}]\nendpoints: [{{addresses: [{}]}}]",
+        node.address
+    ));
+    ingress(&cluster, "etcd", "etcd.test/*=etcd:2379", &["backend-protocol=GRPC"]);
+    let empty_message = cluster.folder.path().join("message");
+    std::fs::write(&empty_message, [0; 5]).unwrap();
+    let call = format!(
+        "-k -D - -o /dev/null -H content-type:application/grpc -H te:trailers --data-binary @{}",
+        empty_message.display()
+    );
+    eventually(|| {
+        let headers = curl(&cluster, &format!("{call} https://etcd.test/etcdserverpb.Maintenance/Status"))?;
+        headers.split_once("\r\n\r\n").and_then(|(_, trailers)| trailers.find("grpc-status: 0")).ok_or(headers.clone())
+    });
+}

@@ -13,7 +13,9 @@ fn only_a_live_token_of_this_cluster_and_a_free_name_get_in() {
     let stranger = Cluster::api_only("");
     let foreign = output(Command::new(SKEG).args(["token", "--data-dir"]).arg(stranger.data_dir()), "").unwrap();
     drop(stranger);
-    let mut cluster = Cluster::with_nodes(1);
+    let mut cluster = Cluster::with_nodes_and_flags(1, "--tls-san api.test");
+    cluster.kubectl("get nodes --tls-server-name api.test");
+    assert!(cluster.try_kubectl("get nodes --tls-server-name other.test").unwrap_err().contains("x509"));
     cluster.add_host();
     let [good, expired] = ["1h", "1ms"].map(|ttl| cluster.hosts[0].run(&format!("$SKEG token --ttl {ttl}")));
     let join =

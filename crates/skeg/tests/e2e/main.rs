@@ -7,6 +7,7 @@ mod harness;
 mod cli;
 mod ingress;
 mod join;
+mod measure;
 mod node;
 mod pod_network;
 mod replicated;

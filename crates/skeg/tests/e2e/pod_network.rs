@@ -33,7 +33,7 @@ fn pods_reach_each_other_directly_and_through_a_router() {
 #[test]
 fn pods_get_out_and_host_ports_lead_in_whatever_the_firewall_does() {
     let mut cluster = Cluster::sealed();
-    cluster.add_host().run("iptables -P FORWARD DROP");
+    cluster.add_host().run("iptables-nft -P FORWARD DROP; iptables-legacy -P FORWARD DROP");
     cluster.add_host().run("$TESTBOX serve 9000 >/dev/null 2>&1 &");
     cluster.up("");
     cluster.await_nodes(1);
@@ -51,7 +51,7 @@ fn pods_get_out_and_host_ports_lead_in_whatever_the_firewall_does() {
         eventually_is("a", || cluster.in_pod("a", &format!("get {service}:80")));
     };
     check();
-    assert_eq!(node.run("iptables -S FORWARD | grep -c 10.244.0.0/16"), "2");
+    assert_eq!(node.run("iptables-nft -S FORWARD | grep -c 10.244.0.0/16"), "2");
     assert!(node.run("nft list ruleset").contains(&service));
 
     node.run("nft flush ruleset; nft 'add table inet wall; add chain inet wall through { type filter hook forward priority 0; policy drop; }'");
@@ -141,4 +141,21 @@ fn cni_plugins_can_wire_the_pods_instead() {
     assert!(!cluster.hosts[0].run("ip link").contains("skegp"));
     cluster.kubectl("delete pod b");
     eventually_is(&a, leases);
+}
+
+#[test]
+fn a_node_that_is_cut_off_keeps_its_pods_and_converges_and_a_lost_server_evicts_nothing() {
+    let cluster = Cluster::with_nodes(2);
+    let [kept, doomed] = ["kept", "doomed"].map(|name| cluster.run_pod(name, "node2"));
+    let container = cluster.field("pod kept", "{.status.containerStatuses[0].containerID}");
+    let [server, node] = &cluster.hosts[..] else { unreachable!() };
+    node.unplug();
+    cluster.kubectl("delete pod doomed --wait=false");
+    server.stop_skeg("KILL");
+    assert_eq!(node.testbox(&format!("get {kept}:8080 + get {doomed}:8080")).unwrap(), "keptdoomed");
+    server.start_skeg();
+    node.plug_in();
+    eventually_is("kept", || cluster.field("pods", "{.items[*].metadata.name}"));
+    assert!(node.testbox(&format!("get {doomed}:8080")).is_err());
+    assert_eq!(cluster.field("pod kept", "{.status.containerStatuses[0].containerID}"), container);
 }

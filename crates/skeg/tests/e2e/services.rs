@@ -50,6 +50,14 @@ fn cluster_ips_spread_stick_hairpin_and_refuse() {
     service(&cluster, "sticky", &format!("selector: {{tier: back}}, sessionAffinity: ClientIP, {ports}"));
     let first = eventually(|| cluster.in_pod("b", "get sticky:80"));
     assert_eq!(distinct(cluster.in_pod("b", "poll sticky:80 30").unwrap()), first);
+    cluster.hosts[1].stop_skeg("KILL");
+    cluster.hosts[1].start_skeg();
+    service(&cluster, "marker", &format!("selector: {{app: a}}, {ports}"));
+    eventually(|| cluster.in_pod("b", "get marker:80"));
+    assert!(
+        cluster.hosts[1].run("nft list table ip skeg-services").contains("expires"),
+        "the restart forgot the client"
+    );
     cluster.kubectl(&format!("label pod {first} tier-"));
     eventually_is(if first == "a" { "b" } else { "a" }, || cluster.in_pod("b", "poll sticky:80 10").map(distinct));
 
@@ -179,4 +187,26 @@ fn dns_answers_forwards_caches_and_outlives_the_agent() {
     let outside =
         output(Command::new("dig").args(["+tries=1", "+time=1", "@10.96.0.10", "web.default.svc.cluster.local"]), "");
     assert!(outside.is_err(), "{outside:?}");
+}
+
+#[test]
+fn unready_and_terminating_endpoints_serve_only_when_they_should() {
+    let cluster = Cluster::with_nodes(1);
+    cluster.apply(
+        &crate::harness::web("web", 1)
+            .replace("        ports:", "        args: [ignore-sigterm, +, serve, '8080']\n        ports:"),
+    );
+    cluster.await_rollout("deployment/web");
+    let (node, web) = (&cluster.hosts[0], cluster.field("service web", "{.spec.clusterIP}").unwrap());
+    let eager =
+        service(&cluster, "eager", "selector: {app: web}, publishNotReadyAddresses: true, ports: [{port: 8080}]");
+    eventually(|| node.testbox(&format!("get {web}:80/fail")));
+    eventually(|| node.testbox(&format!("poll {web}:80 1")).and_then(|said| said.find("refused").ok_or(said)));
+    node.testbox(&format!("get {eager}:8080/heal")).unwrap();
+    eventually(|| node.testbox(&format!("get {web}:80")));
+
+    cluster.kubectl("scale deployment web --replicas=0");
+    let conditions = "{.items[0].endpoints[0].conditions.terminating} {.items[0].endpoints[0].conditions.ready}";
+    eventually_is("true false", || cluster.field("endpointslices -l kubernetes.io/service-name=web", conditions));
+    assert_eq!(node.testbox(&format!("poll {web}:80/version 3")).unwrap(), "1\n1\n1");
 }

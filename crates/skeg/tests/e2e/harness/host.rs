@@ -131,13 +131,14 @@ impl Host {
         fs::read_to_string(format!("/proc/{keeper}/task/{keeper}/children")).unwrap().trim().into()
     }
 
-    /// A shell script on this host, where `$SKEG` and `$TESTBOX` name those programs.
+    /// A shell script on this host, where `$SKEG` and `$TESTBOX` name those programs. The test's own `$SKEG`, if set,
+    /// picks another build.
     pub fn command(&self, script: &str) -> Command {
         let leaf = if is_cgroup_v2() { "init" } else { "" };
         let mut command = in_cgroups(self.cgroups.iter().map(|cgroup| cgroup.join(leaf)));
         command.args(["nsenter", "--all", "--target", &self.init(), "sh", "-ec", script]).env_clear();
         command.env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").env("SSL_CERT_FILE", "/etc/registry.pem");
-        command.env("SKEG", SKEG).env("TESTBOX", testbox());
+        command.env("SKEG", std::env::var_os("SKEG").unwrap_or(SKEG.into())).env("TESTBOX", testbox());
         command
     }
 
