@@ -26,8 +26,8 @@ fn admits(shape: &Shape, node: &Node) -> Result<(), Refusal> {
     let cordon = || Taint::new().with_key("node.kubernetes.io/unschedulable").with_effect("NoSchedule");
     if node.spec().unschedulable() && !shape.spec().tolerates(&cordon()) {
         Err(Refusal::lasting(Text::new_static("node(s) were unschedulable")))
-    } else if let Some(taint) = shape.spec().repelling_taint(node) {
-        Err(Refusal::lasting(format!("node(s) had untolerated taint {{{}: {}}}", taint.key(), taint.value())))
+    } else if shape.spec().repelling_taint(node).is_some() {
+        Err(Refusal::lasting(Text::new_static("node(s) had untolerated taint(s)")))
     } else if !shape.spec().selects(node) {
         Err(Refusal::lasting(Text::new_static("node(s) didn't match Pod's node affinity/selector")))
     } else {

@@ -83,7 +83,7 @@ fn choices_count_at_once_and_a_refusal_gives_each_reason() {
     assert_eq!(outcomes, ["a", "b"]);
     assert_eq!(
         refusal,
-        "0/3 nodes are available: 1 node(s) had untolerated taint {gpu: yes}, 2 Insufficient cpu. preemption: 0/3 nodes \
+        "0/3 nodes are available: 1 node(s) had untolerated taint(s), 2 Insufficient cpu. preemption: 0/3 nodes \
          are available: 1 Preemption is not helpful for scheduling, 2 No preemption victims found for incoming pod."
     );
 }

@@ -31,6 +31,8 @@ pub enum Actor {
 pub struct Promise {
     /// They remove no ready pod that would leave fewer than this ready, accidents aside.
     pub floor: i64,
+    /// The floor is owed only once the workload has reported that it stands on it.
+    pub has_reached_floor: bool,
     /// They create no pod that would make more than this.
     pub ceiling: Option<i64>,
     /// The same for each node.
@@ -152,6 +154,9 @@ impl Ledger {
         if request.resource == Node::ID && matches!(request.verb, Verb::Delete(_)) {
             self.processes.retain(|_, (_, node)| node != name);
         }
+        if let (Verb::Update(workload), Some(promise)) = (&request.verb, self.promises.get_mut(name)) {
+            promise.has_reached_floor |= workload["status"]["availableReplicas"].int() >= promise.floor;
+        }
         if request.resource != Pod::ID {
             return Ok(());
         }
@@ -200,14 +205,15 @@ impl Ledger {
         let gaps = self.served.iter().filter(is_gap).count() as i64;
         let serving = self.count(|pod| app(pod) == workload && is_serving(pod));
         let accidents = self.accidents.entry(workload.into()).or_default();
-        let Promise { floor, most_gaps, .. } = self.promises.get(workload).cloned().unwrap_or_default();
+        let Promise { floor, has_reached_floor, most_gaps, .. } =
+            self.promises.get(workload).cloned().unwrap_or_default();
         *accidents += i64::from(!is_chosen);
         ensure!(
             !is_chosen || most_gaps.is_none_or(|most| gaps <= most + *accidents),
             "{workload} leaves {gaps} nodes unserved"
         );
         ensure!(
-            !is_chosen || serving + *accidents >= floor,
+            !is_chosen || !has_reached_floor || serving + *accidents >= floor,
             "{workload} has {serving} ready pods, under its floor of {floor}"
         );
         Ok(())

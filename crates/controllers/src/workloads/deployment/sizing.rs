@@ -58,16 +58,18 @@ impl Size {
 /// so the budget holds at every instant and not only between steps.
 pub fn roll(budget: &Budget, sizes: &mut [Size]) {
     let Some((current, old)) = sizes.split_last_mut() else { return };
+    // Taken before it grows: its status may still count pods that it was told to delete.
+    let relief = current.lasting();
     let taken: i64 = old.iter().map(|size| size.wanted.max(size.existing)).sum();
     current.wanted = current.wanted.max(budget.desired + budget.surge - taken).min(budget.desired);
 
-    let mut spare = old.iter().map(|size| size.wanted).sum::<i64>() + current.lasting() - budget.floor();
+    let mut spare = old.iter().map(|size| size.wanted).sum::<i64>() + relief - budget.floor();
     for size in old.iter_mut() {
         let unhealthy = (size.wanted - size.lasting()).min(spare).max(0);
         size.wanted -= unhealthy;
         spare -= unhealthy;
     }
-    let mut spare = old.iter().map(Size::lasting).sum::<i64>() + current.lasting() - budget.floor();
+    let mut spare = old.iter().map(Size::lasting).sum::<i64>() + relief - budget.floor();
     for size in old {
         let healthy = size.wanted.min(spare).max(0);
         size.wanted -= healthy;
@@ -159,6 +161,11 @@ mod tests {
     fn pods_still_to_be_deleted_make_no_room_and_are_not_spent_twice() {
         assert_eq!(rolled(1, 1, [size(3, 4, 4), size(1, 1, 0)]), [3, 1]);
         assert_eq!(rolled(1, 1, [size(3, 3, 3), size(1, 1, 0)]), [3, 2]);
+    }
+
+    #[test]
+    fn a_rollback_does_not_count_on_pods_that_it_has_just_given_up() {
+        assert_eq!(rolled(1, 0, [size(3, 3, 3), size(1, 2, 2)]), [3, 2]);
     }
 
     #[test]
