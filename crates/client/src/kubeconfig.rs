@@ -152,6 +152,9 @@ pub fn tls_config(authority: &[u8], identity: Option<(&[u8], &[u8])>) -> Result<
     for certificate in certificates(authority, "the certificate authority") {
         roots.add(certificate?).map_err(problem("the certificate authority"))?;
     }
+    if roots.is_empty() {
+        return Err(KubeconfigError("the certificate authority holds no PEM certificate".into()));
+    }
     #[allow(
         deprecated,
         reason = "ring lacks post-quantum key exchange, but is the provider that the whole binary uses"

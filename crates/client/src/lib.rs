@@ -17,6 +17,8 @@ mod driver;
 mod events;
 mod https;
 mod kubeconfig;
+#[cfg(test)]
+mod tests;
 
 pub use cache::{Cache, Caches, Change, Index, Key, Scope, Subscription, selector_of};
 pub use client::{Client, found};

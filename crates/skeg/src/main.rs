@@ -52,6 +52,8 @@ enum Command {
     Token(credentials::TokenFlags),
     /// Print an admin kubeconfig
     Kubeconfig(credentials::KubeconfigFlags),
+    /// Say where a declaration is stuck on its way to serving requests, and what to do
+    Why(skeg_insight::WhyFlags),
     /// Import and list this node's images
     #[command(subcommand)]
     Image(image::Command),
@@ -67,6 +69,7 @@ fn main() -> ExitCode {
     let outcome = match command {
         Command::Up(flags) => until_stopped(up::run(*flags, data)),
         Command::Join(flags) => until_stopped(join::run(*flags, data)),
+        Command::Why(flags) => return skeg_insight::why(&flags),
         Command::Image(command) => image::run(command, &data),
         Command::Token(flags) => credentials::print_token(&flags, &data),
         Command::Kubeconfig(flags) => credentials::print_kubeconfig(&flags, &data),

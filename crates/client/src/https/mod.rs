@@ -82,19 +82,24 @@ impl Https {
         *self.endpoint.lock() = endpoint.into();
     }
 
-    /// Sends a request whose URI is a path, and gives the reply if it is a success.
+    /// Sends a request whose URI is a path, and gives the reply unless it is an error.
     pub async fn send(&self, mut request: Outgoing) -> ApiResult<http::Response<Incoming>> {
         let Connection { mut sender, server, endpoint } = self.connection().await?;
         let url = format!("{}{}", server.to_string().trim_end_matches('/'), request.uri());
         *request.uri_mut() = url.parse().map_err(ApiError::bad_request)?;
         identify(&mut request, &endpoint)?;
         let response = sender.send_request(request).await.map_err(wire::cut_short)?;
-        if response.status().is_success() { Ok(response) } else { Err(wire::refusal(response).await) }
+        if response.status().as_u16() < 400 { Ok(response) } else { Err(wire::refusal(response).await) }
     }
 
     /// The body at a path, such as a pod's log.
     pub async fn get_bytes(&self, path: &str) -> ApiResult<Bytes> {
         self.exchange(&Verb::Get, path).await
+    }
+
+    /// Whether a GET of this path succeeds or redirects. The body is not read.
+    pub async fn status_at(&self, path: &str) -> ApiResult<()> {
+        self.send(wire::encode(&Verb::Get, path)?).await.map(drop)
     }
 
     /// Opens a connection of its own, asks at `path` to switch it to `protocol`, and gives the raw stream.

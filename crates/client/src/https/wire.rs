@@ -3,7 +3,7 @@
 use bytes::{Bytes, BytesMut};
 use futures_util::{StreamExt, stream};
 use http::{Method, header};
-use http_body_util::{BodyExt, Full};
+use http_body_util::{BodyExt, Collected, Full, Limited};
 use hyper::body::Incoming;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use skeg_api::{ApiError, ApiResult, Request, Value, Verb, WatchEvent, WatchStream, value};
@@ -76,14 +76,15 @@ pub async fn read_body(body: Incoming) -> ApiResult<Bytes> {
 
 pub async fn refusal(response: http::Response<Incoming>) -> ApiError {
     let code = response.status().as_u16();
-    match read_body(response.into_body()).await {
+    let body = Limited::new(response.into_body(), LARGEST_EVENT).collect().await;
+    match body.map(Collected::to_bytes) {
         Ok(body) => ApiError::from_status(
             &Value::from_json(&body)
                 .ok()
                 .filter(|status| status["kind"] == "Status")
                 .unwrap_or_else(|| value!({"code": code, "message": String::from_utf8_lossy(&body).trim()})),
         ),
-        Err(error) => error,
+        Err(error) => ApiError::from_status(&value!({"code": code, "message": error.to_string()})),
     }
 }
 
