@@ -5,6 +5,7 @@
 mod harness;
 
 mod cli;
+mod controllers;
 mod ingress;
 mod join;
 mod measure;
@@ -13,3 +14,5 @@ mod pod_network;
 mod replicated;
 mod services;
 mod story;
+mod why;
+mod workloads;

@@ -35,6 +35,10 @@ impl Cluster {
     }
 
     fn start_api(&mut self, flags: String) {
+        // It names the port of an earlier start.
+        if self.data_dir().join("kubeconfig").exists() {
+            fs::remove_file(self.data_dir().join("kubeconfig")).unwrap();
+        }
         let log = File::options().create(true).append(true).open(self.folder.path().join("skeg.log")).unwrap();
         let mut command = Command::new(SKEG);
         command.args(["up", "--no-node", "--listen=127.0.0.1:0", "--data-dir"]).arg(self.data_dir());
@@ -43,7 +47,7 @@ impl Cluster {
         self.api_only = Some((server, flags));
         eventually(|| {
             assert_eq!(self.api_only.as_mut().unwrap().0.try_wait().unwrap(), None, "skeg has exited");
-            fs::rename(self.data_dir().join("kubeconfig"), self.kubeconfig()).map_err(|error| error.to_string())
+            fs::copy(self.data_dir().join("kubeconfig"), self.kubeconfig()).map_err(|error| error.to_string())
         });
     }
 
