@@ -17,6 +17,7 @@ use crate::supervisor::Spawner;
 use crate::wire::{self, Places, Reply, Request};
 use crate::{Cgroup, ContainerSpec, Run, SandboxSpec, blocking, files, sys};
 
+const STOP_PATIENCE: std::time::Duration = std::time::Duration::from_secs(5);
 pub(crate) const WRITABLE_LAYER: &str = "upper";
 pub(crate) const RECORD: &str = "run.json";
 
@@ -170,9 +171,9 @@ impl Pod {
     /// Kills whatever runs and ends the sandbox. Records, logs and volumes stay.
     pub async fn stop(&self) -> Result<()> {
         if let Ok(mut stream) = UnixStream::connect(self.socket()).await {
-            // The supervisor's answer is to exit, so an error here means the same as success.
-            if let Err(error) = exchange(&mut stream, &Request::Stop).await {
-                tracing::trace!("supervisor gone: {error:#}");
+            // The supervisor's answer is to exit. If it is held up by a launch, emptying the cgroup frees it.
+            if tokio::time::timeout(STOP_PATIENCE, exchange(&mut stream, &Request::Stop)).await.is_err() {
+                tracing::debug!("the supervisor in {} is slow to stop", self.memory().display());
             }
         }
         let cgroup = self.cgroup().clone();

@@ -12,7 +12,7 @@ use skeg_node::Node;
 
 use crate::Hub;
 
-/// Answers once every connected node has applied the EndpointSlices up to `?revision=`.
+/// Answers once every live node has applied the EndpointSlices up to `?revision=`.
 pub const PATH: &str = "/skeg/v1/applied";
 const FIRST_LOOK: Duration = Duration::from_millis(2);
 const LONGEST_LOOK: Duration = Duration::from_millis(100);

@@ -77,6 +77,9 @@ impl Lifecycle {
                 ProbeKind::Liveness => live.started && live.stop.is_none(),
             };
             let Schedule { due, extra, under_way, .. } = live.probes.0[kind as usize];
+            // A time further off than any that is ever scheduled means that the clock has been set back.
+            let horizon = after(self.now, period(probe) + seconds(probe.initial_delay_seconds()));
+            let due = if due > horizon { self.now } else { due };
             if !applies || under_way.is_some() || !self.is_due(extra.map_or(due, |(time, _)| time.min(due))) {
                 continue;
             }

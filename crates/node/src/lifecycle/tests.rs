@@ -279,6 +279,14 @@ fn edits_mend_a_bad_image_resize_and_add_a_debugger() {
 }
 
 #[test]
+fn probes_go_on_when_the_clock_is_set_back() {
+    let mut world = World::new(value!({"containers": [{"name": "a", "readinessProbe": probe(0, 10, 1)}]}));
+    world.wait(1.0).now = Time::from_second(START - 3600).unwrap();
+    world.failing = vec![ProbeKind::Readiness];
+    assert_eq!(world.wait(10.0).last_summary, "Running a:running/0");
+}
+
+#[test]
 fn readiness_gates_hold_back_ready_and_foreign_conditions_survive() {
     let mut world = World::new(value!({"readinessGates": [{"conditionType": "gate"}], "containers": [{"name": "a"}]}));
     let is_ready = |world: &World| skeg_api::condition_is_true(world.machine.status().conditions(), "Ready");

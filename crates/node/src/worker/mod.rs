@@ -25,6 +25,8 @@ use crate::lifecycle::{Input, Lifecycle, Sandbox, Settings, Wanted};
 use crate::sources::Sources;
 use crate::volumes::{self, Volumes};
 
+/// Timers stand still while a laptop sleeps and tokens do not, so their age is looked at this often.
+const LONGEST_NAP: Duration = Duration::from_secs(120);
 const REFRESH_RETRY: Duration = Duration::from_secs(10);
 
 /// Resolves once no Service sends this terminating pod requests any more. The lifecycle bounds the wait.
@@ -251,7 +253,7 @@ async fn keep_volumes_current(place: Arc<Place>, mut snapshots: watch::Receiver<
         let Ok(pod) = snapshots.wait_for(|now| has_sandbox(&now.pod)).await.map(|now| now.pod.clone()) else { return };
         sources.mark_unchanged();
         let wait = match Box::pin(place.volumes.refresh(&place, &pod)).await {
-            Ok(renew_at) => renew_at.map(|time| Clock::System.until(time)),
+            Ok(renew_at) => renew_at.map(|time| Clock::System.until(time).min(LONGEST_NAP)),
             Err(error) => {
                 place.event(&pod, None, Severity::Warning, "FailedMount", &format!("{error:#}"));
                 Some(REFRESH_RETRY)

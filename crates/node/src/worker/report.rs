@@ -14,6 +14,9 @@ use crate::lifecycle::status::{merge, statuses};
 
 /// A status that only says "starting" is held back this long, by when most pods have something better to say.
 const HOLD_BACK: Duration = Duration::from_millis(250);
+/// After an edit of its spec, a pod's status is held back this long. That merges the steps of a restart into one write,
+/// and spares the editor's next request a conflict.
+const SETTLING: Duration = Duration::from_millis(500);
 const FIRST_RETRY: Duration = Duration::from_millis(10);
 const LONGEST_RETRY: Duration = Duration::from_secs(2);
 
@@ -35,12 +38,19 @@ fn is_merely_starting(status: &PodStatus) -> bool {
 
 pub async fn keep_reported(agent: Arc<Agent>, mut reports: watch::Receiver<Report>) {
     let (hold_until, mut failures) = (Instant::now() + HOLD_BACK, 0);
-    let mut newest: Option<Pod> = None;
+    let (mut newest, mut generation, mut settled_at) = (None::<Pod>, None, Instant::now());
     loop {
         let report = reports.borrow_and_update().clone();
-        if is_merely_starting(&report.status)
-            && timeout_at(hold_until, reports.changed()).await.is_ok_and(|got| got.is_ok())
+        let observed = report.status.observed_generation();
+        if report.object.is_some()
+            && generation.replace(observed).is_some_and(|last| last != observed)
+            && settled_at < Instant::now()
         {
+            settled_at = Instant::now() + SETTLING;
+        }
+        let until = if is_merely_starting(&report.status) { hold_until.max(settled_at) } else { settled_at };
+        let is_held = until > Instant::now() && !report.object.as_ref().is_some_and(Object::is_terminating);
+        if is_held && timeout_at(until, reports.changed()).await.is_ok_and(|got| got.is_ok()) {
             continue;
         }
         if let Some(heard) = &report.object {

@@ -11,8 +11,9 @@ use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Pid, PidfdFlags, WaitId, WaitIdOptions, pidfd_open, waitid};
 use rustix::thread::{LinkNameSpaceType, ThreadNameSpaceType, UnshareFlags};
@@ -24,6 +25,9 @@ pub(crate) use process::{adjust_oom_score, become_idle_init};
 
 use crate::sys::{self, Child};
 use crate::{Cgroup, ContainerSpec, Process, User, wire};
+
+/// The supervisor waits for a launch, which a hung filesystem or a SIGSTOP from the container could stall for ever.
+const LAUNCH_PATIENCE: Duration = Duration::from_secs(30);
 
 /// What a sandbox gives each of its containers, beyond the namespaces that they inherit.
 pub(crate) struct Shared {
@@ -153,28 +157,37 @@ fn launch(stdin: bool, tty: bool, fork: impl FnOnce(&Launch) -> Result<Child>) -
         streams = Some([zero.0, one.1, two.1]);
     }
     let mut child = fork(&Launch { report, streams })?;
-    let mut outcome = Err("the process was killed before it could start; is its memory limit too low?".to_owned());
-    while let Some((report, mut fds)) = wire::receive(&reports)? {
-        match report {
-            Report::Forked(pid) => {
-                let pid = Pid::from_raw(pid).context("the child sent no PID")?;
-                reap(&std::mem::replace(&mut child, Child { pid, pidfd: pidfd_open(pid, PidfdFlags::empty())? }))?;
-            }
-            Report::Ready(user) => {
-                if let Some(master) = fds.pop() {
-                    (input, output) = (Some(master.try_clone()?), Some(master));
+    let mut follow = || {
+        reports.set_read_timeout(Some(LAUNCH_PATIENCE))?;
+        let mut outcome = Err(anyhow!("the process was killed before it could start; is its memory limit too low?"));
+        while let Some((report, mut fds)) = wire::receive(&reports).context("the process did not start in time")? {
+            match report {
+                Report::Forked(pid) => {
+                    let pid = Pid::from_raw(pid).context("the child sent no PID")?;
+                    reap(&std::mem::replace(&mut child, Child { pid, pidfd: pidfd_open(pid, PidfdFlags::empty())? }))?;
                 }
-                outcome = Ok(user);
+                Report::Ready(user) => {
+                    if let Some(master) = fds.pop() {
+                        (input, output) = (Some(master.try_clone()?), Some(master));
+                    }
+                    outcome = Ok(user);
+                }
+                Report::Failed(why) => outcome = Err(anyhow!(why)),
             }
-            Report::Failed(why) => outcome = Err(why),
         }
+        Ok((outcome?, output.take().context("no terminal came")?))
+    };
+    match follow() {
+        Ok((user, stdout)) => Ok(Started { child, user, stdin: input, stdout, stderr }),
+        Err(error) => kill(&child, libc::SIGKILL).and_then(|()| reap(&child)).and(Err(error)),
     }
-    match outcome {
-        Ok(user) => Ok(Started { child, user, stdin: input, stdout: output.context("no terminal came")?, stderr }),
-        Err(why) => {
-            reap(&child)?;
-            bail!(why)
-        }
+}
+
+/// Signals a child, unless it has exited.
+pub(crate) fn kill(child: &Child, signal: i32) -> Result<()> {
+    match sys::send_signal(child.pidfd.as_fd(), signal) {
+        Err(error) if error.raw_os_error() != Some(libc::ESRCH) => Err(error).context("sending a signal"),
+        _ => Ok(()),
     }
 }
 

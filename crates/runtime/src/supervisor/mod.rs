@@ -18,7 +18,7 @@ use self::running::{Running, record};
 use self::sandbox::Sandbox;
 pub(crate) use self::spawner::Spawner;
 pub use self::spawner::run_helper_if_asked;
-use crate::container::{self, Command, Pids};
+use crate::container::{self, Command, Pids, kill};
 use crate::logs::LogWriter;
 use crate::sys::{self, Child};
 use crate::wire::{self, Reply, Request};
@@ -103,13 +103,6 @@ fn accept(listener: &UnixListener) -> Result<UnixStream> {
     stream.set_read_timeout(Some(AGENT_PATIENCE))?;
     stream.set_write_timeout(Some(AGENT_PATIENCE))?;
     Ok(stream)
-}
-
-fn kill(child: &Child, signal: i32) -> Result<()> {
-    match sys::send_signal(child.pidfd.as_fd(), signal) {
-        Err(error) if error.raw_os_error() != Some(libc::ESRCH) => Err(error).context("sending a signal"),
-        _ => Ok(()),
-    }
 }
 
 impl Supervisor {

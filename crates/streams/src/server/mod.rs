@@ -7,12 +7,13 @@ mod pods;
 mod proxy;
 mod relay;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use http::HeaderValue;
+use parking_lot::Mutex;
 use skeg_api::{ApiError, ApiResult, Text, Value};
 use skeg_client::Client;
 use skeg_node::Node;
@@ -25,6 +26,8 @@ use crate::{agent, drain};
 
 /// How long a request waits for its node to connect, as after a restart of either end.
 const RECONNECTION: Duration = Duration::from_secs(3);
+/// A node without a channel may only be restarting its agent, while its kernel goes on routing. For this long it counts.
+const PRESUMED_ALIVE: Duration = Duration::from_secs(40);
 const DIAL_PATIENCE: Duration = Duration::from_secs(10);
 /// A node that has not applied a change by then is taken for dead.
 const APPLY_PATIENCE: Duration = Duration::from_secs(30);
@@ -42,12 +45,20 @@ pub struct Hub {
     serves_metrics: bool,
     links: watch::Sender<HashMap<Text, Link>>,
     channels_opened: AtomicU64,
+    /// When each node last lost its channel.
+    departures: Arc<Mutex<HashMap<Text, Instant>>>,
 }
 
 impl Hub {
     /// `client` must be able to read every pod, Service, EndpointSlice and node.
     pub fn new(client: Client, serves_metrics: bool) -> Arc<Self> {
-        Arc::new(Self { client, serves_metrics, links: watch::Sender::default(), channels_opened: AtomicU64::new(0) })
+        Arc::new(Self {
+            client,
+            serves_metrics,
+            links: watch::Sender::default(),
+            channels_opened: AtomicU64::new(0),
+            departures: Arc::default(),
+        })
     }
 
     /// Connects the node that runs in this process.
@@ -61,6 +72,7 @@ impl Hub {
             return Err(ApiError::bad_request("Upgrade request required"));
         }
         let (links, number) = (self.links.clone(), self.channels_opened.fetch_add(1, Ordering::Relaxed));
+        let departures = self.departures.clone();
         Ok(web::switch(&mut request, HeaderValue::from_static(channel::PROTOCOL), async move |io| {
             let carry = async {
                 let (channel, connection) = Channel::open(io).await?;
@@ -68,6 +80,7 @@ impl Hub {
                 connection.await
             };
             carry.await.unwrap_or_else(|error| tracing::debug!("the channel from {name} was cut: {error}"));
+            departures.lock().insert(name, Instant::now());
             links.send_modify(|links| links.retain(|_, link| !matches!(link, Link::Remote(_, own) if *own == number)));
         }))
     }
@@ -101,7 +114,7 @@ impl Hub {
         web::read_json(web::send(self.dial(node).await?, request).await?).await
     }
 
-    /// Waits until every connected node routes by the EndpointSlices up to `revision`.
+    /// Waits until every live node routes by the EndpointSlices up to `revision`.
     pub(crate) async fn applied_everywhere(&self, revision: u64) {
         let path = &format!("/applied?revision={revision}");
         let ask = |node: Text| async move {
@@ -109,6 +122,8 @@ impl Hub {
                 tracing::debug!("{node} did not confirm revision {revision}");
             }
         };
-        futures_util::future::join_all(self.connected().into_iter().map(ask)).await;
+        let mut nodes: HashSet<Text> = self.connected().into_iter().collect();
+        self.departures.lock().retain(|node, at| at.elapsed() < PRESUMED_ALIVE && nodes.insert(node.clone()));
+        futures_util::future::join_all(nodes.into_iter().map(ask)).await;
     }
 }

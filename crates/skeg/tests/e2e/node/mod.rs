@@ -1,5 +1,6 @@
 //! The node, through kubectl and from inside real containers. `scripts/in-vm` runs these on cgroup v2.
 
+mod images;
 mod isolation;
 mod leaks;
 mod lifecycle;
