@@ -8,7 +8,7 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
 build:
 	@scripts/setup build
-	cargo build --release --locked -p skeg
+	SKEG_COMMIT=$$(git rev-parse HEAD 2>/dev/null) cargo build --release --locked -p skeg
 
 run: build
 	@scripts/setup kubectl

@@ -6,6 +6,12 @@ use skeg_api::{ResourceId, Text, Value, value};
 
 use crate::{KUBERNETES_VERSION, registry::Resource, server::Core};
 
+/// `make build` names it. Clients expect hexadecimal, so any other build gives git's own mark for no commit.
+const COMMIT: &str = match option_env!("SKEG_COMMIT") {
+    Some(commit) if !commit.is_empty() => commit,
+    _ => "0000000000000000000000000000000000000000",
+};
+
 /// Groups in the order of preference, each with its versions in that order, each an `APIResourceList`.
 pub type Groups = Vec<(Text, Vec<Value>)>;
 
@@ -48,7 +54,7 @@ fn version() -> Value {
     value!({
         "major": "1", "minor": "34", "emulationMajor": "1", "emulationMinor": "34",
         "minCompatibilityMajor": "1", "minCompatibilityMinor": "33",
-        "gitVersion": KUBERNETES_VERSION, "gitCommit": "unknown", "gitTreeState": "unknown", "buildDate": "1970-01-01T00:00:00Z",
+        "gitVersion": KUBERNETES_VERSION, "gitCommit": COMMIT, "gitTreeState": "unknown", "buildDate": "1970-01-01T00:00:00Z",
         "goVersion": "none", "compiler": "rustc", "platform": format!("linux/{architecture}"),
     })
 }
