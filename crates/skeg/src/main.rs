@@ -7,6 +7,7 @@ mod credentials;
 mod data;
 mod image;
 mod join;
+mod memory;
 mod replicated;
 mod up;
 
@@ -18,9 +19,6 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
-
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -85,7 +83,11 @@ fn main() -> ExitCode {
 
 /// There is no orderly shutdown, since none is needed: every acknowledged write is on disk, and pods run on.
 fn until_stopped(work: impl Future<Output = Result<()>>) -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().thread_name("skeg").build()?;
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .enable_all()
+        .thread_name("skeg")
+        .on_thread_park(memory::release)
+        .build()?;
     let mut work = Box::pin(work);
     let outcome = runtime.block_on(async {
         let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
