@@ -17,6 +17,11 @@ impl Ranges {
     pub fn dns_address(&self) -> Ipv4Addr {
         nth(self.services, 10)
     }
+
+    /// What a node calls itself when its host has no network, like a laptop on a train.
+    pub fn offline_node_address(&self) -> Ipv4Addr {
+        Ipv4Addr::from_bits(self.pods.broadcast().to_bits() - 1)
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -31,12 +31,11 @@ pub fn host_addresses() -> Result<Vec<Ipv4Addr>> {
 }
 
 /// The address from which this host reaches `peer`, or else the wider world, or else any that it has.
-pub fn default_node_address(peer: Option<Ipv4Addr>) -> Result<Ipv4Addr> {
+pub fn default_node_address(peer: Option<Ipv4Addr>) -> Result<Option<Ipv4Addr>> {
     const DOCUMENTATION_ADDRESS: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 1);
     let mut links = Links::open().during("open a netlink socket")?;
     let routed = peer.into_iter().chain([DOCUMENTATION_ADDRESS]).filter_map(|to| links.route_to(to).ok()?.source);
-    let mut candidates = routed.chain(host_addresses()?).filter(|address| !address.is_loopback());
-    candidates.next().ok_or_else(|| Error::Refused("this host has no IPv4 address but loopback; give it one".into()))
+    Ok(routed.chain(host_addresses()?).find(|address| !address.is_loopback()))
 }
 
 /// Leaves room for VXLAN's header even while every node shares a link: a pod's MTU cannot change later.
@@ -72,6 +71,13 @@ pub fn prepare(links: &mut Links, config: &Config) -> Result<u32> {
     }
     links.set_up_without_ipv6(link).during(format!("bring up {ANCHOR_LINK}"))?;
     links.add_address(Address { link, address: ranges.dns_address() }, Scope::Host).during("add the DNS address")?;
+    let offline = Address { link, address: ranges.offline_node_address() };
+    if config.node_address == offline.address {
+        links.add_address(offline, Scope::Global)
+    } else {
+        links.delete_address(offline)
+    }
+    .during("set the node's address")?;
     std::fs::write("/proc/sys/net/ipv4/ip_forward", "1").during("set net.ipv4.ip_forward")?;
     Ok(link)
 }
@@ -80,7 +86,9 @@ pub fn adopt_range(links: &mut Links, link: u32, ranges: Ranges, range: Ipv4Net)
     let address = gateway(range);
     links.add_address(Address { link, address }, Scope::Global)?;
     for found in links.addresses()? {
-        if found.link == link && ![address, ranges.dns_address()].contains(&found.address) {
+        if found.link == link
+            && ![address, ranges.dns_address(), ranges.offline_node_address()].contains(&found.address)
+        {
             links.delete_address(found)?;
         }
     }

@@ -73,8 +73,9 @@ impl Flags {
         }
     }
 
-    pub fn address(&self, server: Option<Ipv4Addr>) -> Result<Ipv4Addr> {
-        Ok(self.node_ip.map_or_else(|| skeg_network::default_node_address(server), Ok)?)
+    /// `None` if the host has no address but loopback.
+    pub fn address(&self, server: Option<Ipv4Addr>) -> Result<Option<Ipv4Addr>> {
+        Ok(if self.node_ip.is_some() { self.node_ip } else { skeg_network::default_node_address(server)? })
     }
 
     pub fn open_network(

@@ -43,6 +43,7 @@ pub async fn run(flags: Flags, location: Location) -> Result<()> {
         "{shown} holds a cluster of its own; remove it, or give another --data-dir"
     );
     let address = flags.node.address(flags.servers.iter().find_map(address_of))?;
+    let address = address.context("this host has no IPv4 address but loopback; connect it to the server's network")?;
 
     let folder = data.private_folder(MEMBER)?;
     let member = match Member::load(&folder)?.filter(|member| !member.has_expired()) {

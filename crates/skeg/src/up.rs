@@ -225,13 +225,14 @@ pub async fn run(flags: Flags, location: Location) -> Result<()> {
     }
     let ranges = choose_ranges(&flags, &folder.join(RANGES_FILE))?;
 
-    let address = flags.node.address(None);
-    let advertised = bound.or(address.as_ref().ok().copied()).unwrap_or(Ipv4Addr::LOCALHOST);
+    let fallback = if flags.no_node { Ipv4Addr::LOCALHOST } else { ranges.offline_node_address() };
+    let address = flags.node.address(None)?.unwrap_or(fallback);
+    let advertised = bound.unwrap_or(address);
     let node = match flags.no_node {
         true => None,
         false => {
             let name = flags.node.name()?;
-            Some((flags.node.open_network(&name, address?, ranges, &data)?, name))
+            Some((flags.node.open_network(&name, address, ranges, &data)?, name))
         }
     };
     let authority = Arc::new(credentials::load_or_create_authority(&folder)?);

@@ -8,10 +8,14 @@ use crate::Outcome;
 const CONNECT_LIMIT: Duration = Duration::from_millis(900);
 const REPLY_LIMIT: Duration = Duration::from_secs(10);
 
+pub fn connect(address: &str) -> Outcome<TcpStream> {
+    Ok(TcpStream::connect_timeout(&address.to_socket_addrs()?.next().ok_or("no address")?, CONNECT_LIMIT)?)
+}
+
 /// The body at `HOST:PORT[/PATH]`, if the status is 200.
 pub fn get(url: &str, headers: &[&str]) -> Outcome<String> {
     let (host, path) = url.split_once('/').unwrap_or((url, ""));
-    let mut stream = TcpStream::connect_timeout(&host.to_socket_addrs()?.next().ok_or("no address")?, CONNECT_LIMIT)?;
+    let mut stream = connect(host)?;
     stream.set_read_timeout(Some(REPLY_LIMIT))?;
     let mut lines = vec![format!("GET /{path} HTTP/1.1"), "Connection: close".into()];
     lines.extend(headers.iter().map(|&header| header.into()));

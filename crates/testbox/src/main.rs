@@ -35,6 +35,7 @@ fn run(words: &[&str]) -> Outcome {
     match *words {
         ["serve", ref ports @ ..] => server::serve(ports)?,
         ["get", url, ref headers @ ..] => print!("{}", client::get(url, headers)?),
+        ["connect", address] => drop(client::connect(address)?),
         ["poll", url, times] => client::poll(url, times.parse()?),
         ["udp", address] => println!("{}", client::udp(address, 0)?),
         ["udp", address, source_port] => println!("{}", client::udp(address, source_port.parse()?)?),

@@ -89,8 +89,8 @@ impl PodNetwork {
     /// Prepares the host. Pods that are attached already keep their links and rules.
     pub fn open(config: Config) -> Result<Self> {
         let mut links = Links::open().during("open a netlink socket")?;
-        let mtu = host::pod_mtu(&mut links, config.node_address)?;
         let anchor_link = host::prepare(&mut links, &config)?;
+        let mtu = host::pod_mtu(&mut links, config.node_address)?;
         std::fs::create_dir_all(&config.state_dir).during(format!("create {}", config.state_dir.display()))?;
         let mut table = Table::open(TABLE)?;
         table.set(None, host::standing_rules(config.ranges));

@@ -42,7 +42,7 @@ impl Wiring for Veths {
     fn connect(&self, pod: &Sandbox, range: Ipv4Net, namespace: BorrowedFd) -> Result<Ipv4Addr> {
         let mut inside = Links::open_in(namespace).during("enter the pod's network namespace")?;
         let state = &mut *self.state.lock();
-        let taken = state.addresses.values().copied().collect();
+        let taken = state.addresses.values().copied().chain([self.ranges.offline_node_address()]).collect();
         state.last_index = next_free(range, state.last_index, &taken).ok_or(Error::RangeFull(range))?;
         let address = nth(range, state.last_index);
         let plug = Plug { uid: &pod.uid, address, gateway: gateway(range), mtu: self.mtu };

@@ -159,3 +159,17 @@ fn a_node_that_is_cut_off_keeps_its_pods_and_converges_and_a_lost_server_evicts_
     assert!(node.testbox(&format!("get {doomed}:8080")).is_err());
     assert_eq!(cluster.field("pod kept", "{.status.containerStatuses[0].containerID}"), container);
 }
+
+#[test]
+fn a_host_that_has_gone_offline_still_runs_its_cluster() {
+    let cluster = Cluster::with_nodes(1);
+    cluster.run_pod("online", "node1");
+    let host = &cluster.hosts[0];
+    host.stop_skeg("TERM");
+    host.run("ip address flush dev eth0");
+    host.start_skeg();
+    let kubectl =
+        format!("{} --kubeconfig /var/lib/skeg/kubeconfig --cache-dir /run/cache", shell("command -v kubectl"));
+    eventually(|| host.try_run(&format!("{kubectl} run offline --image={IMAGE}")));
+    eventually(|| host.try_run(&format!("{kubectl} exec offline -- /testbox connect kubernetes:443")));
+}
