@@ -86,18 +86,20 @@ pub struct Cluster {
     /// How many placed pods use each claim.
     pub claim_users: HashMap<Key, i64>,
     pub version: u64,
+    /// Differs after any change to the nodes themselves.
+    pub layout: u64,
     slots: HashMap<Text, usize>,
     free_slots: Vec<usize>,
     placements: HashMap<Key, Text>,
 }
 
 impl Cluster {
-    pub fn host(&self, name: &str) -> Option<&Host> {
-        self.hosts.get(*self.slots.get(name)?)
+    pub fn slot(&self, name: &str) -> Option<usize> {
+        self.slots.get(name).copied()
     }
 
     pub fn resident(&self, key: &Key) -> Option<&Resident> {
-        self.host(self.placements.get(key)?)?.residents.get(key)
+        self.hosts[self.slot(self.placements.get(key)?)?].residents.get(key)
     }
 
     pub fn set_node(&mut self, name: &str, node: Option<Node>) {
@@ -106,6 +108,7 @@ impl Cluster {
         let images: BTreeMap<Text, i64> =
             listed.flat_map(|image| image.names().iter().map(|name| (name.into(), image.size_bytes()))).collect();
         images.keys().for_each(|name| tally(&mut self.image_spread, name.clone(), 1));
+        self.layout += 1;
         self.node_count += usize::from(node.is_some());
         let (existed, old_images) = self.edit(name, |host| {
             let allocatable = status.allocatable().iter();

@@ -277,22 +277,21 @@ impl Planner {
             known.and_then(|at| self.rankings.remove(at)).unwrap_or_else(|| Ranking::new(shape.clone(), observed));
         self.rankings.truncate(MOST_RANKINGS - 1);
         let ranking = self.rankings.push_front_mut(ranking);
-        let deadlock =
-            match ranking.choose(cluster, observed, &needs, cluster.host(&pending.nominated), &mut self.random) {
+        let refusals =
+            match ranking.choose(cluster, observed, &needs, cluster.slot(&pending.nominated), &mut self.random) {
                 Ok(slot) => {
                     let host = &cluster.hosts[slot];
                     let node = host.node.clone().unwrap_or_default();
                     let supplies = if needs.is_empty() { None } else { needs.meet(&node, host, &[], observed).ok() };
                     return Decision::Bind { pod, node: node.name().into(), supplies: supplies.unwrap_or_default() };
                 }
-                Err(deadlock) => deadlock,
+                Err(refusals) => refusals,
             };
 
-        let message =
-            summary(nodes, deadlock.refusals.iter().flat_map(|(_, refusal)| &refusal.reasons).map(Text::as_str));
+        let message = summary(nodes, refusals.iter().flat_map(|(_, refusal)| &refusal.reasons).map(Text::as_str));
         pending.victims.retain(|(key, uid)| cluster.resident(key).is_some_and(|victim| victim.pod.uid() == uid));
         let is_clearing = !pending.victims.is_empty()
-            && deadlock.refusals.iter().any(|(slot, refusal)| {
+            && refusals.iter().any(|(slot, refusal)| {
                 refusal.is_curable
                     && cluster.hosts[*slot].node.as_ref().is_some_and(|node| node.name() == pending.nominated)
             });
@@ -303,7 +302,7 @@ impl Planner {
             let message = format!("{message} preemption: not eligible due to a terminating pod on the nominated node.");
             return Decision::Refuse { pod, message, nominated: pending.nominated.clone(), victims: Vec::new() };
         }
-        match (Search { ranking, cluster, observed, needs: &needs }).run(deadlock) {
+        match (Search { ranking, cluster, observed, needs: &needs }).run(refusals) {
             Ok(Eviction { node, victims, .. }) => {
                 pending.victims = victims.iter().map(|victim| (Key::of(victim), victim.uid().into())).collect();
                 Decision::Refuse { pod, message, nominated: node, victims }

@@ -9,7 +9,7 @@ use crate::{
     cluster::{Cluster, Load, Resident},
     filters,
     observed::Observed,
-    ranking::{Deadlock, Ranking},
+    ranking::{Ranking, Refusals},
     refusal::{Refusal, summary},
     topology::Totals,
     volumes::Needs,
@@ -43,7 +43,8 @@ fn importance(pod: &Pod) -> (i64, Reverse<Time>) {
 
 impl Search<'_> {
     /// The least harmful way, or why there is none.
-    pub fn run(&self, Deadlock { refusals, mut totals }: Deadlock) -> Result<Eviction, String> {
+    pub fn run(&self, refusals: Refusals) -> Result<Eviction, String> {
+        let mut totals = self.ranking.totals.clone();
         let (mut options, mut reasons) = (Vec::<Eviction>::new(), Vec::new());
         for (slot, refusal) in refusals {
             if options.len() >= ENOUGH_OPTIONS && options.iter().any(|option| option.broken_budgets == 0) {
@@ -72,7 +73,7 @@ impl Search<'_> {
 
     /// Takes away every lesser pod, then puts back as many as leave room.
     fn clear(&self, slot: usize, totals: &mut Totals) -> Result<Eviction, Refusal> {
-        let (host, Ranking { shape, rules, assessments }) = (&self.cluster.hosts[slot], self.ranking);
+        let (host, Ranking { shape, rules, assessments, .. }) = (&self.cluster.hosts[slot], self.ranking);
         let mut lesser: Vec<&Resident> =
             host.residents.values().filter(|one| one.shape.priority < shape.priority).collect();
         let Some(node) = host.node.as_ref().filter(|_| !lesser.is_empty()) else {

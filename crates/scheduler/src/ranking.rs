@@ -2,10 +2,8 @@
 
 use std::sync::Arc;
 
-use skeg_api::core::Node;
-
 use crate::{
-    cluster::{Cluster, Host},
+    cluster::Cluster,
     filters,
     observed::Observed,
     refusal::Refusal,
@@ -20,6 +18,9 @@ pub struct Ranking {
     pub rules: Rules,
     /// By slot, as the cluster's hosts are.
     pub assessments: Vec<Assessment>,
+    pub totals: Totals,
+    /// The cluster's layout when the totals were last made from nothing.
+    layout: Option<u64>,
 }
 
 #[derive(Clone, Default)]
@@ -30,15 +31,18 @@ pub struct Assessment {
     pub counts: Counts,
 }
 
-/// Every node's answer, when each was no.
-pub struct Deadlock {
-    pub refusals: Vec<(usize, Refusal)>,
-    pub totals: Box<Totals>,
+/// Each node's slot and answer, when every one was no.
+pub type Refusals = Vec<(usize, Refusal)>;
+
+/// As upstream: all of up to 100 nodes, and of more a share that falls from a half to a twentieth.
+fn enough_candidates(nodes: usize) -> usize {
+    (nodes * 50_usize.saturating_sub(nodes / 125).max(5) / 100).max(100)
 }
 
 impl Ranking {
     pub fn new(shape: Arc<Shape>, observed: &Observed) -> Self {
-        Self { rules: Rules::new(shape.clone(), observed), shape, assessments: Vec::new() }
+        let rules = Rules::new(shape.clone(), observed);
+        Self { totals: rules.no_totals(), rules, shape, assessments: Vec::new(), layout: None }
     }
 
     /// The slot of the best node, which is the nominated one if that will do.
@@ -47,61 +51,67 @@ impl Ranking {
         cluster: &Cluster,
         observed: &Observed,
         needs: &Needs,
-        nominated: Option<&Host>,
+        nominated: Option<usize>,
         random: &mut fastrand::Rng,
-    ) -> Result<usize, Deadlock> {
+    ) -> Result<usize, Refusals> {
         self.refresh(cluster, observed);
-        let totals = self.rules.total(self.assessments.iter().map(|assessment| &assessment.counts));
-        let verdict = |node: &Node, host: &Host, assessment: &Assessment| {
-            if !needs.is_empty() {
-                needs.meet(node, host, &[], observed)?;
-            }
-            self.rules.check(node, &assessment.counts, &totals, observed)
+        let Self { rules, assessments, totals, .. } = &*self;
+        let later_refusal = |slot: usize| {
+            let (host, node) = (&cluster.hosts[slot], cluster.hosts[slot].node.as_ref()?);
+            let of_volumes = if needs.is_empty() { None } else { needs.meet(node, host, &[], observed).err() };
+            of_volumes.or_else(|| rules.check(node, &assessments[slot].counts, totals, observed).err())
         };
-        let nodes = || {
-            let slots = cluster.hosts.iter().zip(&self.assessments).enumerate();
-            slots.filter_map(|(slot, (host, assessment))| Some((slot, host.node.as_ref()?, host, assessment)))
+        let fits = |slot: &usize| {
+            cluster.hosts[*slot].node.is_some()
+                && assessments[*slot].refusal.is_none()
+                && later_refusal(*slot).is_none()
         };
-        let feasible: Vec<_> = nodes()
-            .filter(|(_, node, host, assessment)| {
-                assessment.refusal.is_none() && verdict(node, host, assessment).is_ok()
-            })
-            .collect();
-        if let Some((slot, ..)) =
-            nominated.and_then(|wanted| feasible.iter().find(|one| one.2.version == wanted.version))
-        {
-            return Ok(*slot);
-        }
-        let weights = self.rules.spread_weights(feasible.iter().map(|(.., assessment)| &assessment.counts));
-        let candidates = feasible.iter().map(|(slot, node, _, Assessment { merit, counts, .. })| Candidate {
-            slot: *slot,
-            merit: *merit,
-            crowding: self.rules.crowding(counts, &totals, &weights),
-            attraction: self.rules.attraction(node, counts, &totals),
-        });
-        if let Some(slot) = scores::best(&candidates.collect::<Vec<_>>(), random) {
+        if let Some(slot) = nominated.filter(fits) {
             return Ok(slot);
         }
-        let refusals = nodes().filter_map(|(slot, node, host, assessment)| {
-            Some((slot, assessment.refusal.clone().or_else(|| verdict(node, host, assessment).err())?))
+        let start = random.usize(..=assessments.len());
+        let slots = (start..assessments.len()).chain(0..start);
+        let feasible: Vec<usize> = slots.clone().filter(fits).take(enough_candidates(cluster.node_count)).collect();
+        let weights = rules.spread_weights(feasible.iter().map(|slot| &assessments[*slot].counts));
+        let candidates = feasible.iter().filter_map(|slot| {
+            let Assessment { merit, counts, .. } = &assessments[*slot];
+            Some(Candidate {
+                slot: *slot,
+                merit: *merit,
+                crowding: rules.crowding(counts, totals, &weights),
+                attraction: rules.attraction(cluster.hosts[*slot].node.as_ref()?, counts, totals),
+            })
         });
-        Err(Deadlock { refusals: refusals.collect(), totals: totals.into() })
+        let refusal = |slot: usize| Some((slot, assessments[slot].refusal.clone().or_else(|| later_refusal(slot))?));
+        scores::best(&candidates.collect::<Vec<_>>(), random).ok_or_else(|| slots.filter_map(refusal).collect())
     }
 
     fn refresh(&mut self, cluster: &Cluster, observed: &Observed) {
         self.assessments.resize_with(cluster.hosts.len(), Assessment::default);
+        // Taking a node's counts away cannot tell that its domain has gone.
+        let is_from_nothing = self.layout.replace(cluster.layout) != Some(cluster.layout);
+        if is_from_nothing {
+            self.totals = self.rules.no_totals();
+        }
         for (assessment, host) in self.assessments.iter_mut().zip(&cluster.hosts) {
-            if assessment.version == host.version {
-                continue;
-            }
-            *assessment = Assessment { version: host.version, ..Assessment::default() };
-            if let Some(node) = &host.node {
-                assessment.counts = self.rules.count(node, &host.load, observed);
-                match filters::check(&self.shape, node, host, &host.load) {
-                    Ok(()) => assessment.merit = scores::merit(&self.shape, node, host, cluster),
-                    Err(refusal) => assessment.refusal = Some(refusal),
+            let is_stale = assessment.version != host.version;
+            if is_stale {
+                let old = std::mem::replace(assessment, Assessment { version: host.version, ..Assessment::default() });
+                if !is_from_nothing {
+                    self.rules.add(&mut self.totals, &old.counts, -1);
+                }
+                if let Some(node) = &host.node {
+                    assessment.counts = self.rules.count(node, &host.load, observed);
+                    match filters::check(&self.shape, node, host, &host.load) {
+                        Ok(()) => assessment.merit = scores::merit(&self.shape, node, host, cluster),
+                        Err(refusal) => assessment.refusal = Some(refusal),
+                    }
                 }
             }
+            if is_stale || is_from_nothing {
+                self.rules.add(&mut self.totals, &assessment.counts, 1);
+            }
         }
+        self.rules.find_floors(&mut self.totals);
     }
 }

@@ -1,7 +1,6 @@
 //! Rules that count pods over domains such as zones: topology spread, and pod affinity in both directions.
 //!
-//! Each node reports its own [`Counts`], which are kept until the node changes. Only their [`Totals`] are made anew for
-//! each pod, which takes a few additions a node.
+//! Each node reports its own [`Counts`], which are kept, and summed into [`Totals`], until the node changes.
 
 use std::sync::Arc;
 
@@ -56,7 +55,7 @@ pub struct Counts {
     demands: Vec<(Text, Domain, Force, i64)>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Totals {
     spreads: Vec<HashMap<Domain, i64>>,
     /// For each hard spread rule, the count in its emptiest domain.
@@ -129,17 +128,18 @@ impl Rules {
         required.all(|term| selects(term, &self.shape.sample, other, observed))
     }
 
-    pub fn total<'a>(&self, all: impl Iterator<Item = &'a Counts>) -> Totals {
-        let (spreads, terms) =
-            (vec![HashMap::default(); self.spreads.len()], vec![HashMap::default(); self.shape.terms.len()]);
-        let mut totals = Totals { spreads, terms, ..Totals::default() };
-        all.for_each(|counts| self.add(&mut totals, counts, 1));
+    pub fn no_totals(&self) -> Totals {
+        let [spreads, terms] =
+            [self.spreads.len(), self.shape.terms.len()].map(|rules| vec![HashMap::default(); rules]);
+        Totals { spreads, terms, ..Totals::default() }
+    }
+
+    pub fn find_floors(&self, totals: &mut Totals) {
         let floor = |(spread, domains): (&Spread, &HashMap<Domain, i64>)| {
             let has_enough = spread.is_hard && domains.len() as i64 >= spread.rule.min_domains().unwrap_or(1);
             if has_enough { domains.values().copied().min().unwrap_or(0) } else { 0 }
         };
         totals.floors = self.spreads.iter().zip(&totals.spreads).map(floor).collect();
-        totals
     }
 
     /// Adds one node's counts or, with a sign of -1, takes them away.
