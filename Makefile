@@ -21,7 +21,7 @@ test:
 # The isolation and limit tests on cgroup v2, in QEMU. The first run, on this machine, builds what the second needs.
 test-vm:
 	$(MAKE) test FLAGS='--test e2e node::isolation'
-	scripts/in-vm env SKEG_TEST_PATIENCE=400 "$$(ls -t target/debug/deps/e2e-* | grep -v '\.' | head -1)" node::isolation --test-threads 2
+	scripts/in-vm env GOGC=off "$$(ls -t target/debug/deps/e2e-* | grep -v '\.' | head -1)" node::isolation
 
 lint:
 	@scripts/setup build lint

@@ -28,10 +28,7 @@ pub const NEXT_IMAGE: &str = "registry.test/box:2";
 /// The test thread's own address in the sealed network, and the hosts' router, registry and resolver.
 pub const GATEWAY: &str = "198.18.0.1";
 
-/// A minute, or `SKEG_TEST_PATIENCE` seconds for a machine as slow as an emulated one.
-fn patience() -> Duration {
-    Duration::from_secs(std::env::var("SKEG_TEST_PATIENCE").map_or(60, |seconds| seconds.parse().unwrap()))
-}
+const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Asks until the answer is `Ok`, and fails with the last `Err` after a minute.
 #[track_caller]
@@ -40,7 +37,7 @@ pub fn eventually<T>(mut ask: impl FnMut() -> Result<T, String>) -> T {
     loop {
         match ask() {
             Ok(answer) => return answer,
-            Err(last) if began.elapsed() > patience() => panic!("gave up waiting; the last answer was: {last}"),
+            Err(last) if began.elapsed() > PATIENCE => panic!("gave up waiting; the last answer was: {last}"),
             Err(_) => {
                 std::thread::sleep((began.elapsed() / 4).clamp(Duration::from_millis(5), Duration::from_millis(500)))
             }
