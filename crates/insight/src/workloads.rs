@@ -145,7 +145,8 @@ impl Snapshot {
         let held = condition(ReplicaSet::of(maker.raw()).status().conditions(), "ReplicaFailure");
         let event = self.last_event(maker, |event| matches!(event.reason(), "FailedCreate" | "SuccessfulCreate"));
         let event = event.filter(|event| event.reason() == "FailedCreate");
-        let message = held.map(|held| held.message()).or(event.as_ref().map(|event| event.message()))?;
+        // The condition keeps the first refusal, and the event has the latest.
+        let message = event.as_ref().map(|event| event.message()).or(held.map(|held| held.message()))?;
         let mend = match message {
             _ if message.contains("exceeded quota") => {
                 "raise the quota or ask for less; a rollout needs room for its surge too"

@@ -13,7 +13,7 @@ use skeg_api::{
 use skeg_client::{Cache, Change, Context, Driver, Index, Key, Plan};
 
 use super::binder::{DEFAULT_CLASS, PROVISIONED_BY, PROVISIONER};
-use crate::shared::{read_live, without_finalizer};
+use crate::shared::{Cooldown, Memory, read_live, without_finalizer};
 
 const CLASS: &str = "local-storage";
 /// The provisioner's name, and that of the finalizer which keeps a volume until its folder has gone.
@@ -30,6 +30,8 @@ struct Provisioner {
     volumes: Cache<PersistentVolume>,
     classes: Cache<StorageClass>,
     nodes: Cache<Node>,
+    /// For the volumes whose folder could not be removed.
+    removals: Memory<Cooldown>,
 }
 
 const BY_UID: Index = Index { name: "uid", terms: |object, emit| emit(&[object["metadata"]["uid"].str()]) };
@@ -72,7 +74,7 @@ pub fn run(context: &Context) -> impl Future<Output = ()> + use<> {
     });
     let classes = driver.consult();
     driver.queue().push(Key::default());
-    let provisioner = Provisioner { claims, volumes, classes, nodes };
+    let provisioner = Provisioner { claims, volumes, classes, nodes, removals: Memory::default() };
     driver.run(move |key, plan| match &*key.name {
         "" => provisioner.offer_class(plan),
         _ => _ = provisioner.decide(plan, &key.namespace, &key.name),
@@ -134,11 +136,20 @@ impl Provisioner {
                 _ if !is_disposable || node.is_none() || answer == Some(REMOVED) => {
                     _ = plan.update(without_finalizer(&volume, NAME))
                 }
-                Some(failure) if failure.starts_with(FAILED) => plan.warn(&volume, "VolumeFailedDelete", failure),
+                Some(failure) if failure.starts_with(FAILED) => {
+                    let (key, mut cooldown) =
+                        (Key::of(&volume), self.removals.recall(&Key::of(&volume)).unwrap_or_default());
+                    if cooldown.allows(plan) {
+                        plan.warn(&volume, "VolumeFailedDelete", failure);
+                        order(plan, Some(REMOVE));
+                    }
+                    self.removals.keep(&key, cooldown);
+                }
                 _ => order(plan, Some(REMOVE)),
             }
             return None;
         }
+        self.removals.recall(&Key::new("", name));
         let Some(claim) = claim.filter(|claim| is_here(claim.annotations()) && claim.spec().volume_name().is_empty())
         else {
             // A folder whose claim went before it had a volume was never used.

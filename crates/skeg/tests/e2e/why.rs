@@ -46,6 +46,11 @@ fn each_planted_fault_is_named() {
     let cluster = Cluster::with_nodes(1);
     let lines = include_str!("faults.txt").lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
     let (objects, cases): (Vec<&str>, Vec<&str>) = lines.partition(|line| line.starts_with(' '));
+    // A quota binds only once it has a status.
+    cluster.apply(
+        &objects.iter().copied().filter(|line| line.contains("ResourceQuota")).map(manifest).collect::<String>(),
+    );
+    eventually_is("0", || cluster.field("quota none", "{.status.used.pods}"));
     cluster.apply(&objects.into_iter().map(manifest).collect::<String>());
     for case in cases {
         let [subject, stage, culprit] = case.split(" | ").collect::<Vec<_>>()[..] else { panic!("{case}") };

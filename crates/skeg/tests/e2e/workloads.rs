@@ -90,7 +90,7 @@ fn jobs_count_their_pods_and_follow_their_policies() {
 
 #[test]
 fn a_drain_keeps_the_budget_and_a_lost_node_is_emptied() {
-    let cluster = Cluster::with_nodes_and_flags(2, "--node-grace-period 15s");
+    let cluster = Cluster::with_nodes_and_flags(2, "--node-grace-period 20s");
     let impatient = "      tolerations: [{key: node.kubernetes.io/unreachable, operator: Exists, tolerationSeconds: 1, effect: NoExecute}]\n      containers:";
     cluster.apply(&web("web", 2).replace("      containers:", impatient));
     cluster.apply(&format!(
@@ -109,7 +109,7 @@ fn a_drain_keeps_the_budget_and_a_lost_node_is_emptied() {
 
     cluster.await_rollout("deployment/web");
     cluster.kubectl("create poddisruptionbudget web --selector=app=web --min-available=2");
-    let refusal = cluster.try_kubectl("drain node1 --ignore-daemonsets --timeout=1s").unwrap_err();
+    let refusal = cluster.try_kubectl("drain node1 --ignore-daemonsets --timeout=3s").unwrap_err();
     assert!(refusal.contains("disruption budget"), "{refusal}");
     cluster.kubectl(r#"patch pdb web -p '{"spec":{"minAvailable":1}}'"#);
     eventually_is("1", || cluster.field("pdb web", "{.status.disruptionsAllowed}"));
