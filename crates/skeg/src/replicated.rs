@@ -65,7 +65,7 @@ impl Flags {
             ensure!(!folder.join(MARKER_FILE).exists(), "the cluster of {shown} lives in etcd; give --etcd");
             return Ok(None);
         }
-        let mend = "move it with `skeg backup` and `skeg restore`, or give another --data-dir";
+        let mend = "drop --etcd, or give another --data-dir to start a new cluster";
         ensure!(!folder.join(skeg_apiserver::STORE_FILE).exists(), "{shown} holds a cluster on SQLite; {mend}");
         ensure!(
             self.etcd_ca.is_some() || self.members.iter().all(|url| url.scheme_str() == Some("http")),

@@ -1,4 +1,4 @@
-//! The figures of `docs/networking.md`. They print and do not judge, so they run only when asked for:
+//! The network's benchmarks. They print and do not judge, so they run only when asked for:
 //! `make test FLAGS='--release --test e2e measure -- --ignored --nocapture --test-threads 1'`.
 
 use std::io::{Read, Write};
