@@ -18,11 +18,14 @@ pub(crate) const KINDS_KEY: &str = "x-kubernetes-group-version-kind";
 pub(crate) struct Definitions {
     pub version: Version,
     schemas: BTreeMap<Text, Value>,
+    /// By the name of a schema: its own under `type`, and its fields' under `fields`.
+    descriptions: Value,
 }
 
 impl Definitions {
     pub fn new(version: Version) -> Self {
-        Self { version, schemas: BTreeMap::new() }
+        let descriptions = Value::from_json(include_bytes!(concat!(env!("OUT_DIR"), "/descriptions.json")));
+        Self { version, schemas: BTreeMap::new(), descriptions: descriptions.unwrap_or_default() }
     }
 
     pub fn finish(self) -> Map {
@@ -55,11 +58,12 @@ impl Definitions {
         // Claimed first, since a type may refer to itself.
         if !self.schemas.contains_key(&name) {
             self.schemas.insert(name.clone(), Value::Null);
-            let properties: Map = row.fields.iter().map(|field| (field.name, self.property(field))).collect();
+            let properties: Map = row.fields.iter().map(|field| (field.name, self.property(&name, field))).collect();
             let required: Value =
                 row.fields.iter().filter(|field| field.attributes.has("required")).map(|field| field.name).collect();
             let mut schema = value!({"type": "object", "properties": properties});
             schema.set("required", Some(required).filter(|required| !required.is_zero()));
+            schema.set("description", &self.descriptions[name.as_str()]["type"]);
             schema.set("x-kubernetes-map-type", row.attributes.get("map"));
             if row.fields.iter().any(|field| field.name == "kind" && field.number == "-") {
                 let api_version = if row.package == "meta.v1" { "v1" } else { api_version };
@@ -70,7 +74,7 @@ impl Definitions {
         self.link(&name)
     }
 
-    fn property(&mut self, field: &FieldRow) -> Value {
+    fn property(&mut self, owner: &str, field: &FieldRow) -> Value {
         let (attributes, mut schema) = (field.attributes, self.shape(field.shape.trim_start_matches('*')));
         let list = |key| attributes.get(key).map(|_| attributes.list(key).collect::<Value>());
         if self.version == Version::Three {
@@ -81,6 +85,7 @@ impl Definitions {
             schema.set("default", attributes.get("default").and_then(|json| Value::from_json(json.as_bytes()).ok()));
             if field.shape.starts_with("[]") { &mut schema["items"] } else { &mut schema }.set("enum", list("enum"));
         }
+        schema.set("description", &self.descriptions[owner]["fields"][field.name]);
         schema.set("x-kubernetes-list-map-keys", list("keys"));
         for (key, attribute) in
             [("list-type", "list"), ("map-type", "map"), ("patch-strategy", "patch"), ("patch-merge-key", "mergeKey")]
@@ -143,7 +148,9 @@ impl Definitions {
             } else {
                 self.published(&resource.schema)
             };
-            if self.version == Version::Three || schema["x-kubernetes-preserve-unknown-fields"].is_null() {
+            if self.version == Version::Two && schema["x-kubernetes-preserve-unknown-fields"].is_true() {
+                schema = value!({"type": "object"});
+            } else {
                 self.add_standard_fields(
                     &mut schema,
                     if is_list { "meta.v1.List" } else { "meta.v1.PartialObjectMetadata" },
@@ -155,11 +162,11 @@ impl Definitions {
         self.link(&name)
     }
 
-    /// `apiVersion`, `kind` and `metadata`, as this built-in type has them.
+    /// `apiVersion`, `kind` and `metadata`, as this built-in type has them and as any kind describes them.
     fn add_standard_fields(&mut self, schema: &mut Value, like: &str) {
         let fields = builtin::row(&builtin::named(like)).into_iter().flat_map(|row| &row.fields);
         for field in fields.filter(|field| field.name != "items") {
-            schema["properties"].set(field.name, self.property(field));
+            schema["properties"].set(field.name, self.property("io.k8s.api.core.v1.ConfigMap", field));
         }
     }
 
@@ -178,7 +185,7 @@ impl Definitions {
         }
         if self.version == Version::Two {
             let is_nullable = schema["nullable"].is_true();
-            let is_untyped = is_nullable || is_open && schema["type"] == "array";
+            let is_untyped = is_nullable || is_open && matches!(schema["type"].str(), "array" | "object");
             published.map_mut().retain(|key, _| match key.as_str() {
                 "allOf" | "anyOf" | "oneOf" | "not" | "nullable" | "default" => false,
                 "items" | "properties" => !is_nullable && !is_open,

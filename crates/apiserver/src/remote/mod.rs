@@ -65,15 +65,13 @@ impl Remote {
     /// Posts a review, and gives the `response` in the reply.
     pub async fn review(&self, core: &Core, review: &Value, limit: Duration) -> Outcome<Value> {
         let path = self.url()?.map_or(self.location["service"]["path"].str().into(), |url| url.path().to_owned());
+        let path = format!("/{}?timeout={}s", path.trim_start_matches('/'), limit.as_secs());
         let request = || {
-            let head = Request::post(format!("/{}?timeout={}s", path.trim_start_matches('/'), limit.as_secs()));
-            head.header(header::CONTENT_TYPE, "application/json")
-                .header(header::ACCEPT, "application/json")
-                .body(full_body(review.to_json()))
+            let head = Request::post(&path).header(header::CONTENT_TYPE, "application/json");
+            head.header(header::ACCEPT, "application/json").body(full_body(review.to_json()))
         };
-        let reply = timeout(limit, self.fetch(core, request))
-            .await
-            .map_err(|_| format!("no answer within {limit:?}: context deadline exceeded"))??;
+        let reply = timeout(limit, self.fetch(core, request)).await.unwrap_or(Err("context deadline exceeded".into()));
+        let reply = reply.map_err(|why| format!("POST {path}: {why}"))?;
         let is_answer =
             reply["response"]["uid"] == review["request"]["uid"] || review["apiVersion"].str().ends_with("beta1");
         reply

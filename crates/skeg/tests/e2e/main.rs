@@ -4,6 +4,8 @@
 
 mod harness;
 
+mod api;
+mod api_extensions;
 mod cli;
 mod controllers;
 mod ingress;

@@ -7,19 +7,19 @@ use skeg_api::Value;
 use tempfile::TempDir;
 
 use super::host::{Host, seal_this_thread};
-use super::registry::Registry;
+use super::https::HttpsServer;
 use super::{IMAGE, SKEG, eventually, eventually_is, output};
 
 pub struct Cluster {
     /// The first runs `skeg up`. There are none in an [`Cluster::api_only`].
     pub hosts: Vec<Host>,
     api_only: Option<(Child, String)>,
-    registry: Option<Registry>,
+    registry: Option<HttpsServer>,
     pub folder: TempDir,
 }
 
 impl Cluster {
-    fn empty(registry: Option<Registry>) -> Self {
+    fn empty(registry: Option<HttpsServer>) -> Self {
         let folder = tempfile::Builder::new().prefix("skeg-test-").tempdir_in("/var/tmp").unwrap();
         Self { hosts: Vec::new(), api_only: None, registry, folder }
     }
@@ -54,7 +54,7 @@ impl Cluster {
     /// A sealed network with a registry and no host yet.
     pub fn sealed() -> Self {
         seal_this_thread();
-        Self::empty(Some(Registry::start()))
+        Self::empty(Some(super::registry::start()))
     }
 
     /// Ready nodes named `node1`, `node2` and so on.

@@ -12,6 +12,7 @@
 
 mod cluster;
 mod host;
+pub mod https;
 mod image;
 mod registry;
 
