@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/target/tools/bin:$(PATH):$(HOME)/.cargo/bin
 # Nodes, and the tests' sealed networks, need root. Nothing is compiled as root.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: build run test test-vm lint
+.PHONY: bench build run test test-vm lint
 
 build:
 	@scripts/setup build
@@ -22,6 +22,11 @@ test:
 test-vm:
 	$(MAKE) test FLAGS='--test e2e node::isolation'
 	scripts/in-vm env GOGC=off "$$(ls -t target/debug/deps/e2e-* | grep -v '\.' | head -1)" node::isolation
+
+# Times the cluster of the current kubeconfig, whichever Kubernetes it is: see docs/performance.md.
+bench:
+	@scripts/setup build
+	cargo run --release --locked -p skeg-bench -- $(FLAGS)
 
 lint:
 	@scripts/setup build lint

@@ -30,6 +30,8 @@ fn problem<E: std::fmt::Display>(step: impl std::fmt::Display) -> impl FnOnce(E)
 pub struct Kubeconfig {
     pub endpoint: Endpoint,
     pub namespace: String,
+    /// The PEM that the endpoint trusts.
+    pub authority: Vec<u8>,
 }
 
 /// An entry, and the folder that its relative paths start from.
@@ -77,7 +79,11 @@ impl Kubeconfig {
             name => entry("user", name)?,
         };
         let namespace = context["namespace"].as_str().filter(|name| !name.is_empty()).unwrap_or("default").to_owned();
-        Ok(Self { endpoint: endpoint(&entry("cluster", context["cluster"].str())?, &user)?, namespace })
+        let cluster = entry("cluster", context["cluster"].str())?;
+        let authority = cluster.bytes("certificate-authority")?.ok_or_else(|| {
+            KubeconfigError("the kubeconfig's cluster needs certificate-authority or certificate-authority-data".into())
+        })?;
+        Ok(Self { endpoint: endpoint(&cluster, &authority, &user)?, namespace, authority })
     }
 
     pub fn client(&self) -> Client {
@@ -85,14 +91,11 @@ impl Kubeconfig {
     }
 }
 
-fn endpoint(cluster: &Entry, user: &Entry) -> Result<Endpoint> {
+fn endpoint(cluster: &Entry, authority: &[u8], user: &Entry) -> Result<Endpoint> {
     let url = cluster.fields["server"].str();
     if !url.starts_with("https://") {
         return Err(KubeconfigError(format!("the kubeconfig's server, {url:?}, must begin with https://")));
     }
-    let authority = cluster.bytes("certificate-authority")?.ok_or_else(|| {
-        KubeconfigError("the kubeconfig's cluster needs certificate-authority or certificate-authority-data".into())
-    })?;
     let mut identity = user.bytes("client-certificate")?.zip(user.bytes("client-key")?);
     let mut bearer_token = match user.file("tokenFile")? {
         Some(token) => Some(String::from_utf8_lossy(&token).trim().to_owned()),
@@ -106,7 +109,7 @@ fn endpoint(cluster: &Entry, user: &Entry) -> Result<Endpoint> {
     }
     Ok(Endpoint {
         servers: vec![url.parse().map_err(problem(format!("the kubeconfig's server, {url:?}, is no URL")))?],
-        tls: tls_config(&authority, identity.as_ref().map(|(chain, key)| (&chain[..], &key[..])))?,
+        tls: tls_config(authority, identity.as_ref().map(|(chain, key)| (&chain[..], &key[..])))?,
         server_name: cluster.fields["tls-server-name"].as_str().map(str::to_owned),
         bearer_token,
     })
