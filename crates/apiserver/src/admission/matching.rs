@@ -7,9 +7,10 @@ use skeg_api::{Object, Value, View, core::Namespace, meta::LabelSelector};
 use super::Admission;
 use crate::{registry::Resource, server::Core};
 
-/// Its own configuration never passes through it, or a broken one could not be mended.
+/// A webhook sees neither its own configuration, or a broken one could not be mended, nor what the server needs in
+/// order to start, when no webhook's pod may be running yet.
 pub fn is_exempt(admission: &Admission) -> bool {
-    admission.call.resource.id.group == "admissionregistration.k8s.io"
+    admission.call.is_bootstrap || admission.call.resource.id.group == "admissionregistration.k8s.io"
 }
 
 /// The version of the resource that it wants to see, if it matches. `rules` and `excluded` are lists of rules, and

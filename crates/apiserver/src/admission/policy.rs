@@ -53,8 +53,8 @@ fn bound_policies(core: &Core) -> Arc<Vec<(Value, Arc<Policy>)>> {
 pub async fn enforce(core: &Core, admission: &Admission<'_>, object: &Value) -> ApiResult<()> {
     let is_review =
         matches!(admission.call.resource.id.group.as_str(), "authentication.k8s.io" | "authorization.k8s.io");
-    let is_exempt =
-        is_review || matching::is_exempt(admission) && admission.call.resource.id.plural.contains("admissionpolic");
+    let is_own = matching::is_exempt(admission) && admission.call.resource.id.plural.contains("admissionpolic");
+    let is_exempt = is_review || is_own || admission.call.is_bootstrap;
     for (binding, policy) in bound_policies(core).iter().filter(|_| !is_exempt) {
         let wanted = |criteria: &Value| {
             matching::version_wanted(

@@ -15,7 +15,7 @@ pub async fn charge(core: &Core, admission: &Admission<'_>, object: &Value) -> A
     let (call, now) = (admission.call, core.now());
     let may_use_more = matches!(admission.operation, Operation::Create | Operation::Update)
         && matches!(call.subresource.as_str(), "" | "resize");
-    if !may_use_more || !call.resource.namespaced {
+    if !may_use_more || call.is_bootstrap || !call.resource.namespaced {
         return Ok(());
     }
     let mut charges = Vec::new();

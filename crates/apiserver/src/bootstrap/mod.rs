@@ -76,7 +76,9 @@ impl Core {
 
     /// Another server of a shared store may be starting too.
     async fn create_unless_beaten(&self, create: Request, object: &Value) -> ApiResult<()> {
-        match self.request(create).await {
+        let mut call = self.own_call(create)?;
+        call.is_bootstrap = true;
+        match self.execute(&call).await {
             Err(error) if self.place_of(object)?.1.is_none() => Err(error),
             _ => Ok(()),
         }

@@ -41,6 +41,8 @@ pub struct Call {
     pub options: Options,
     /// A message for each key that the body had twice.
     pub duplicates: Vec<Text>,
+    /// Whether the server is creating an object that every cluster has.
+    pub is_bootstrap: bool,
     warnings: Mutex<Vec<String>>,
 }
 
@@ -81,6 +83,7 @@ impl Call {
             subresource,
             options,
             duplicates: Vec::new(),
+            is_bootstrap: false,
             warnings: Mutex::default(),
         }
     }
@@ -122,7 +125,8 @@ impl Core {
     pub(crate) fn call(&self, user: User, request: Request, manager: &str) -> ApiResult<Call> {
         let Request { verb, resource, mut namespace, name, subresource, mut options } = request;
         let resource = self.resource(&resource).ok_or_else(errors::no_such_route)?;
-        if resource.is("", "namespaces") {
+        // A namespace is in itself and in no other, or a role in one would reach them all.
+        if resource.is("", "namespaces") && namespace == name {
             namespace = Text::default();
         }
         let is_collection = matches!(verb, Verb::List | Verb::DeleteCollection(_))
@@ -147,7 +151,18 @@ impl Core {
         let warnings = Mutex::new(
             (!resource.deprecation.is_empty()).then(|| resource.deprecation.to_string()).into_iter().collect(),
         );
-        Ok(Call { user, resource, verb, namespace, name, subresource, options, duplicates: Vec::new(), warnings })
+        Ok(Call {
+            user,
+            resource,
+            verb,
+            namespace,
+            name,
+            subresource,
+            options,
+            duplicates: Vec::new(),
+            is_bootstrap: false,
+            warnings,
+        })
     }
 
     pub(crate) async fn execute(&self, call: &Call) -> ApiResult<Reply> {

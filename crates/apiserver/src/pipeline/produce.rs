@@ -82,7 +82,7 @@ impl Call {
                 object.type_name()
             )));
         }
-        if exceeds_nesting(&object) {
+        if is_too_deep(&object) {
             return Err(ApiError::bad_request(format!("the object nests more than {MAX_NESTING} levels deep")));
         }
         for (key, wanted, what) in [("apiVersion", api_version, "API version"), ("kind", kind, "kind")] {
@@ -132,6 +132,18 @@ impl Call {
         }
         Ok(object)
     }
+}
+
+/// Each owner's fields mirror the object from four levels down, so they are measured from there.
+fn is_too_deep(object: &Value) -> bool {
+    let mut own = object.clone();
+    let owners = own.get_mut("metadata").and_then(|metadata| metadata.remove("managedFields")).unwrap_or_default();
+    let parts = owners
+        .items()
+        .iter()
+        .flat_map(|owner| owner.entries().values())
+        .flat_map(|part| part.entries().values().chain(part.items()));
+    [&own].into_iter().chain(parts).any(exceeds_nesting)
 }
 
 pub fn unsupported_patch(accepted: &[PatchType]) -> ApiError {

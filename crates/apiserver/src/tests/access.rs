@@ -36,6 +36,24 @@ async fn a_role_grants_what_it_names_until_it_is_unbound() {
 }
 
 #[tokio::test]
+async fn a_role_in_one_namespace_reaches_no_other() {
+    let admin = start().await;
+    grant(&admin, "owner", "{apiGroups: ['*'], resources: ['*'], verbs: ['*']}").await;
+    let get = async |plural, name| {
+        code(
+            admin
+                .as_user("owner", &[])
+                .api
+                .call(Request::new(Verb::Get, ResourceId::new("v1", plural), "default", name))
+                .await,
+        )
+    };
+    assert_eq!([get("namespaces", "default").await, get("namespaces", "kube-system").await], [200, 404]);
+    admin.create("v1/nodes/one", "").await.unwrap();
+    assert_eq!(get("nodes", "one").await, 404);
+}
+
+#[tokio::test]
 async fn no_one_grants_more_than_they_hold() {
     let admin = start().await;
     let editor = admin.as_user("editor", &[]);

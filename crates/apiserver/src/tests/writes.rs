@@ -120,6 +120,55 @@ async fn objects_outlive_the_server_and_secrets_are_encrypted() {
 }
 
 #[tokio::test]
+async fn the_deepest_object_can_still_be_changed() {
+    let admin = start().await;
+    let schema = "schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}";
+    let spec = format!(
+        "spec: {{group: a.io, scope: Namespaced, names: {{kind: W, plural: ws}}, versions: [{{name: v1, served: true, storage: true, {schema}}}]}}"
+    );
+    admin.create("apiextensions.k8s.io/v1/customresourcedefinitions/ws.a.io", &spec).await.unwrap();
+    while admin.send(Verb::List, "a.io/v1/ws").await.is_err() {
+        tokio::task::yield_now().await;
+    }
+    let nested = |levels| (1..levels).fold(value!(1), |inner, _| value!({"a": inner}));
+    let create = |levels| {
+        admin.send(
+            Verb::Create(
+                value!({"apiVersion": "a.io/v1", "kind": "W", "metadata": {"name": "a"}, "spec": nested(levels)}),
+            ),
+            "a.io/v1/ws",
+        )
+    };
+    assert_eq!(
+        [code(create(skeg_schema::MAX_NESTING + 1).await), code(create(skeg_schema::MAX_NESTING).await)],
+        [400, 200]
+    );
+    admin.patch("a.io/v1/ws/a", "metadata: {labels: {a: b}}").await.unwrap();
+}
+
+#[tokio::test]
+async fn a_webhook_that_is_down_does_not_keep_the_server_from_starting() {
+    let [directory, copy] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let first = start_with(Config { directory: Some(directory.path().into()), ..Config::default() }).await;
+    first.delete("rbac.authorization.k8s.io/v1/clusterroles/view", "").await.unwrap();
+    let webhook = "name: a.example.com, sideEffects: None, admissionReviewVersions: [v1], clientConfig: {service: {namespace: a, name: a}},
+        rules: [{apiGroups: ['*'], apiVersions: ['*'], operations: ['*'], resources: ['*']}]";
+    first
+        .create(
+            "admissionregistration.k8s.io/v1/validatingwebhookconfigurations/a",
+            &format!("webhooks: [{{{webhook}}}]"),
+        )
+        .await
+        .unwrap();
+    for file in std::fs::read_dir(directory.path()).unwrap().flatten() {
+        std::fs::copy(file.path(), copy.path().join(file.file_name())).unwrap();
+    }
+    let second = start_with(Config { directory: Some(copy.path().into()), ..Config::default() }).await;
+    assert_eq!(code(second.get("rbac.authorization.k8s.io/v1/clusterroles/view").await), 200);
+    assert_refused(second.create("v1/configmaps/a", "").await, 500, "failed calling webhook");
+}
+
+#[tokio::test]
 async fn both_groups_serve_one_event() {
     let admin = start().await;
     admin.create("v1/events/a", "message: hello, involvedObject: {namespace: default, name: web}").await.unwrap();
