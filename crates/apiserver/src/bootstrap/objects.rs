@@ -40,6 +40,12 @@ pub fn defaults(core: &Core) -> ApiResult<Vec<Value>> {
         "metadata": {"name": "kubernetes", "namespace": "default", "labels": {"component": "apiserver", "provider": "kubernetes"}},
         "spec": {"clusterIP": core.service_range.nth(1).to_string(), "ports": [{"name": "https", "port": 443, "targetPort": core.config.advertised.port()}]},
     }));
+    // Upstream's controller manager reads this, and logs an error without it.
+    objects.push(value!({
+        "apiVersion": "v1", "kind": "ConfigMap",
+        "metadata": {"name": "kube-apiserver-legacy-service-account-token-tracking", "namespace": "kube-system"},
+        "data": {"since": core.now().to_string().get(..10)},
+    }));
     Ok(objects)
 }
 
