@@ -6,6 +6,9 @@ name=$1 disk=$2
 echo "$name" >/proc/sys/kernel/hostname
 cgroups=$(grep -E '^[^ ]+ /sys/fs/cgroup[^ ]* cgroup2? ' /proc/mounts)
 mount -t sysfs sysfs /sys
+if grep -qs Y /sys/module/apparmor/parameters/enabled; then
+    mount -t securityfs security /sys/kernel/security
+fi
 mount -t tmpfs tmpfs /sys/fs/cgroup
 while read -r _ path type options _; do
     if [ "${path##*/}" != unified ]; then
