@@ -95,10 +95,11 @@ pub async fn watchers(run: &Run) -> Result<()> {
     const WATCHERS: usize = 1000;
     const CHANGES: usize = 200;
     let path = wire::watch_path_of(&run.request(Verb::List, Secret::ID, ""));
-    let open = async |connection: &std::sync::Arc<skeg_client::Https>| {
-        anyhow::Ok(connection.send(wire::encode(&Verb::List, &path)?).await?.into_body())
-    };
-    let watches = try_join_all(run.connections.iter().cycle().take(WATCHERS).map(open)).await?;
+    // One at a time, since upstream refuses so many at once.
+    let mut watches = Vec::new();
+    for connection in run.connections.iter().cycle().take(WATCHERS) {
+        watches.push(connection.send(wire::encode(&Verb::List, &path)?).await?.into_body());
+    }
     let heard = try_join_all(watches.into_iter().map(async |mut watch| {
         let mut lines = 0;
         while lines < CHANGES {

@@ -42,12 +42,19 @@ pub async fn bind(run: &Run) -> Result<()> {
     let bound = run
         .request(Verb::List, Pod::ID, "")
         .options(Options { field_selector: "spec.nodeName!=".into(), ..Options::default() });
-    let mut watch = run.admin.send(wire::encode(&Verb::List, &wire::watch_path_of(&bound))?).await?.into_body();
+    let open = async || {
+        anyhow::Ok(run.admin.send(wire::encode(&Verb::List, &wire::watch_path_of(&bound))?).await?.into_body())
+    };
+    let mut watch = open().await?;
     let (began, mut count) = (Instant::now(), 0);
     run.admin.call(run.request(Verb::Create(deployment(REPLICAS, &template)), Deployment::ID, "")).await?;
     while count < REPLICAS {
-        let frame = watch.frame().await.ok_or_else(|| anyhow::anyhow!("the server ended a watch early"))??;
-        count += frame.data_ref().map_or(0, |data| data.iter().filter(|byte| **byte == b'\n').count());
+        let Some(frame) = watch.frame().await else {
+            // Upstream ends a watch that a burst outruns. A new one tells of every bound pod again.
+            (watch, count) = (open().await?, 0);
+            continue;
+        };
+        count += frame?.data_ref().map_or(0, |data| data.iter().filter(|byte| **byte == b'\n').count());
     }
     report("pods created and bound on 500 nodes", REPLICAS as f64 / began.elapsed().as_secs_f64(), "a second");
     drop(watch);
