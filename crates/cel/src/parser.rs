@@ -33,6 +33,21 @@ pub enum Expr {
     Loop(Box<Loop>),
 }
 
+impl Expr {
+    fn height(&self) -> usize {
+        let tallest = match self {
+            Self::Literal(_) | Self::Variable(_) => None,
+            Self::Select { of, .. } | Self::Has(of, _) => Some(of.height()),
+            Self::Call(_, operands) | Self::Junction(_, operands) => operands.iter().map(Self::height).max(),
+            Self::Choice(parts) => parts.iter().map(Self::height).max(),
+            Self::List(items) => items.iter().map(|(_, item)| item.height()).max(),
+            Self::Map(entries) => entries.iter().map(|(_, key, value)| key.height().max(value.height())).max(),
+            Self::Loop(each) => [&each.range, &each.body].into_iter().chain(&each.condition).map(Self::height).max(),
+        };
+        1 + tallest.unwrap_or(0)
+    }
+}
+
 /// A macro such as `range.all(x, body)`.
 pub struct Loop {
     pub name: Text,
@@ -60,6 +75,10 @@ pub fn parse(source: &str) -> Parsed {
     if parser.tokens.is_empty() { Ok(expression) } else { parser.unexpected("an operator") }
 }
 
+fn within_depth(depth: usize) -> Parsed<()> {
+    if depth > MAX_DEPTH { Err(format!("an expression may nest {MAX_DEPTH} levels deep")) } else { Ok(()) }
+}
+
 impl Parser {
     fn unexpected<T>(&self, wanted: &str) -> Parsed<T> {
         let place = self.tokens.last().map_or("the end".into(), |(offset, _)| format!("character {}", offset + 1));
@@ -76,7 +95,7 @@ impl Parser {
 
     fn descend(&mut self) -> Parsed<()> {
         self.depth += 1;
-        if self.depth > MAX_DEPTH { Err(format!("an expression may nest {MAX_DEPTH} levels deep")) } else { Ok(()) }
+        within_depth(self.depth)
     }
 
     fn expression(&mut self) -> Parsed {
@@ -89,6 +108,8 @@ impl Parser {
             expression = Expr::Choice(Box::new([expression, then, self.expression()?]));
         }
         self.depth = depth;
+        // Operators that follow a bracket deepen what was in it, which counting on the way down misses.
+        within_depth(expression.height())?;
         Ok(expression)
     }
 

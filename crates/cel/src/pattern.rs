@@ -6,25 +6,44 @@ use foldhash::HashMap;
 use parking_lot::RwLock;
 use regex::{Regex, RegexBuilder};
 
-const MAX_CACHED: usize = 512;
-const MAX_COMPILED_BYTES: usize = 2 << 20;
+/// A pattern is weighed as the first of these sizes that it compiles within.
+const SIZE_CLASSES: [usize; 2] = [64 << 10, 2 << 20];
+const MAX_CACHED_BYTES: usize = 64 << 20;
+
+#[derive(Default)]
+struct Cache {
+    compiled: HashMap<String, Arc<Regex>>,
+    bytes: usize,
+}
 
 pub fn compile(pattern: &str) -> Result<Arc<Regex>, String> {
-    static CACHE: LazyLock<RwLock<HashMap<String, Arc<Regex>>>> = LazyLock::new(RwLock::default);
-    if let Some(known) = CACHE.read().get(pattern) {
-        return Ok(known.clone());
+    compile_weighed(pattern).0
+}
+
+/// Also gives the bytes that compiling took, which are none for a known pattern.
+pub(crate) fn compile_weighed(pattern: &str) -> (Result<Arc<Regex>, String>, usize) {
+    static CACHE: LazyLock<RwLock<Cache>> = LazyLock::new(RwLock::default);
+    if let Some(known) = CACHE.read().compiled.get(pattern) {
+        return (Ok(known.clone()), 0);
     }
-    let built = RegexBuilder::new(&translate(pattern)).octal(true).size_limit(MAX_COMPILED_BYTES).build();
-    let compiled =
-        Arc::new(built.map_err(|error| {
-            format!("error parsing regexp: {}", error.to_string().lines().last().unwrap_or_default())
-        })?);
-    let mut cache = CACHE.write();
-    if cache.len() >= MAX_CACHED {
-        cache.clear();
+    let (translated, [small, large]) = (translate(pattern), SIZE_CLASSES);
+    let build = |bytes| (RegexBuilder::new(&translated).octal(true).size_limit(bytes).build(), bytes);
+    let (built, bytes) = match build(small) {
+        (Err(regex::Error::CompiledTooBig(_)), _) => build(large),
+        outcome => outcome,
+    };
+    let built = built
+        .map(Arc::new)
+        .map_err(|error| format!("error parsing regexp: {}", error.to_string().lines().last().unwrap_or_default()));
+    if let Ok(compiled) = &built {
+        let mut cache = CACHE.write();
+        if cache.bytes >= MAX_CACHED_BYTES {
+            *cache = Cache::default();
+        }
+        cache.bytes += bytes + pattern.len();
+        cache.compiled.insert(pattern.into(), compiled.clone());
     }
-    cache.insert(pattern.into(), compiled.clone());
-    Ok(compiled)
+    (built, bytes)
 }
 
 /// Go's `\d`, `\w`, `\s` and `\b` are ASCII, and it takes literally some signs that the `regex` crate gives a meaning.

@@ -79,3 +79,17 @@ fn these_fail_as_they_run() {
         assert_eq!(run(source), Err(Error::Cost), "{source}");
     }
 }
+
+#[test]
+fn chains_on_brackets_count_as_nesting() {
+    for link in ["+1", ".a"] {
+        let source = (0..30).fold("1".to_owned(), |inner, round| format!("({inner}){}", link.repeat(90 + round)));
+        assert!(parser::parse(&source).is_err_and(|problem| problem.contains("levels deep")));
+    }
+}
+
+#[test]
+fn compiling_patterns_costs() {
+    let patterns: Vec<_> = (0..40).map(|number| format!("r'\\pL{{10}}{number}'")).collect();
+    assert!(matches!(run(&format!("[{}].all(p, !'a'.matches(p))", patterns.join(","))), Err(Error::Cost)));
+}

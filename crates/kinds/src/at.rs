@@ -88,6 +88,17 @@ impl<'a> At<'a> {
         At { path: Path::Field(&Path::Root, path), ..*self }
     }
 
+    /// The errors that a check finds here, unreported until they are given to [`At::adopt`].
+    pub fn trial(&self, check: impl FnOnce(At)) -> Vec<FieldError> {
+        let report = Report::default();
+        check(At { report: &report, ..*self });
+        report.errors.into_inner()
+    }
+
+    pub fn adopt(&self, errors: Vec<FieldError>) {
+        self.report.errors.borrow_mut().extend(errors);
+    }
+
     pub fn each(self, mut check: impl FnMut(At)) -> Self {
         self.items().for_each(&mut check);
         self

@@ -157,7 +157,8 @@ impl<'de> Visitor<'de> for &mut Builder {
             let key = if let Value::Str(text) = key { text } else { key.to_string().into() };
             let known = self.duplicates.len();
             let value = input.next_value_seed(&mut *self)?;
-            self.place_duplicates(known, format_args!("{key}"));
+            // Cut short, since each duplicate below it repeats it.
+            self.place_duplicates(known, format_args!("{:.400}", key.as_str()));
             self.entries.push((key, value));
         }
         let entries: EcoVec<_> = self.entries.drain(start..).collect();

@@ -6,6 +6,8 @@ use super::{Attributes, rbac};
 use crate::{errors, pipeline::Call, server::Core};
 
 const GROUP: &str = "rbac.authorization.k8s.io";
+/// Each is checked on its own, and a short rule can multiply out to billions.
+const MAX_RIGHTS: usize = 100_000;
 
 impl Core {
     pub(crate) fn check_no_escalation(&self, call: &Call, old: &Value, new: &Value) -> ApiResult<()> {
@@ -38,6 +40,12 @@ impl Core {
             new["rules"].clone()
         };
 
+        if granted.items().iter().map(rights_in).fold(0, usize::saturating_add) > MAX_RIGHTS {
+            let problem = format!(
+                "the role grants more than {MAX_RIGHTS} rights, which needs the verb escalate or bind; split it"
+            );
+            return Err(errors::forbidden(id, name, problem));
+        }
         let held = self.rules_of(&call.user, &call.namespace);
         let lacking: Vec<_> =
             granted.items().iter().filter(|rule| !is_covered(rule, &held)).map(Value::to_string).collect();
@@ -54,6 +62,11 @@ impl Core {
             ),
         ))
     }
+}
+
+fn rights_in(rule: &Value) -> usize {
+    let lists = ["verbs", "apiGroups", "resources", "resourceNames", "nonResourceURLs"];
+    lists.into_iter().map(|key| rule[key].items().len().max(1)).fold(1, usize::saturating_mul)
 }
 
 /// Whether each single thing that the rule allows is allowed by one of `held`. A `*` is covered only by a `*`.

@@ -2,6 +2,7 @@
 
 mod collection;
 mod derived;
+mod encode;
 mod stored;
 mod watcher;
 
@@ -17,16 +18,13 @@ pub use collection::{Collection, HISTORY_AGE, Index};
 pub use derived::Derived;
 use foldhash::HashMap;
 use parking_lot::RwLock;
-use skeg_api::{ApiError, ApiResult, Reason, Resource, Text, Value};
+use skeg_api::{ApiError, ApiResult, Resource, Text, Value};
 use skeg_store::{Change, Observer, Revision, StoreError, Write};
 use smol_str::format_smolstr;
 pub use stored::Stored;
 pub use watcher::{Filter, Notice, Watcher};
 
 use crate::{keys::Keys, pipeline::Reserved, server::Core};
-
-/// What one object may take in the store, as in etcd.
-const MAX_OBJECT_BYTES: usize = 3 << 19;
 
 pub struct Cache {
     /// By group, and then by plural.
@@ -47,6 +45,8 @@ struct Attachment {
 
 pub struct Commit {
     pub object: Value,
+    /// An apply cannot do without its `managedFields`.
+    pub is_apply: bool,
     /// The revision that it replaces, or 0.
     pub replaces: Revision,
     /// Whether `object` is the last state, which watchers hear of as deleted.
@@ -142,7 +142,7 @@ impl Observer for Cache {
 impl Core {
     /// Makes a write durable. Gives `None` if another write to the object came first.
     pub(crate) async fn commit(&self, collection: &Arc<Collection>, commit: Commit) -> ApiResult<Option<Arc<Stored>>> {
-        let Commit { mut object, replaces, is_removal, held } = commit;
+        let Commit { mut object, is_apply, replaces, is_removal, held } = commit;
         let metadata = &mut object["metadata"];
         metadata.remove("resourceVersion");
         let key = format_smolstr!(
@@ -153,18 +153,8 @@ impl Core {
             metadata["name"].str()
         );
 
-        let mut value = (!is_removal).then(|| {
-            let mut json = Vec::with_capacity(4096);
-            object.write_json(&mut json);
-            json
-        });
+        let mut value = (!is_removal).then(|| encode::encode(&mut object, !is_apply)).transpose()?;
         let bytes = value.as_ref().map_or(0, Vec::len);
-        if bytes > MAX_OBJECT_BYTES {
-            let problem = format!(
-                "the object takes {bytes} bytes and the limit is {MAX_OBJECT_BYTES}; keep large data in a volume"
-            );
-            return Err(ApiError::new(Reason::RequestEntityTooLarge, problem));
-        }
         if collection.group.is_empty() && collection.plural == "secrets" {
             value = value
                 .map(|json| self.keys.seal(&key, json))

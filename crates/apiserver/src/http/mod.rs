@@ -181,6 +181,9 @@ async fn watch(
     let mut request = target.request(Verb::List, target.options()?);
     if !request.name.is_empty() {
         let name = std::mem::take(&mut request.name);
+        if request.resource.group.is_empty() && request.resource.plural == "namespaces" && request.namespace == name {
+            request.namespace = Default::default();
+        }
         request.options.field_selector = format!("metadata.name={name},{}", request.options.field_selector).into();
     }
     let call = core.call(target.attributes.user.clone(), request, "")?;

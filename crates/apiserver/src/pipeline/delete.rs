@@ -93,8 +93,11 @@ impl Core {
             let left = if call.is_dry_run() || !is_removal && object == stored.value {
                 Some(Stored::transient(object))
             } else {
-                self.commit(&resource.collection, Commit { object, replaces: stored.revision, is_removal, held: None })
-                    .await?
+                self.commit(
+                    &resource.collection,
+                    Commit { object, is_apply: false, replaces: stored.revision, is_removal, held: None },
+                )
+                .await?
             };
             let Some(left) = left else { continue };
             if is_removal && resource.is("", "services") && !call.is_dry_run() {

@@ -21,7 +21,14 @@ pub(super) struct Expected<'a> {
     conform: Box<Conform<'a>>,
 }
 
+/// Each write weighs every owner against its change.
+const MAX_OWNERS: usize = 200;
+
 impl Call {
+    pub(super) fn is_apply(&self) -> bool {
+        matches!(self.verb, Verb::Patch(PatchType::Apply, _))
+    }
+
     pub(super) fn own_kind(&self) -> Expected<'_> {
         let resource = &self.resource;
         let conform = Box::new(|object: &Value, known: &Value| resource.decode(object, known));
@@ -84,6 +91,12 @@ impl Call {
         }
         if is_too_deep(&object) {
             return Err(ApiError::bad_request(format!("the object nests more than {MAX_NESTING} levels deep")));
+        }
+        let owners = |object: &Value| object["metadata"]["managedFields"].items().len();
+        if owners(&object) > MAX_OWNERS.max(owners(old)) {
+            return Err(ApiError::bad_request(format!(
+                "metadata.managedFields may list {MAX_OWNERS} managers; leave it out"
+            )));
         }
         for (key, wanted, what) in [("apiVersion", api_version, "API version"), ("kind", kind, "kind")] {
             match &object[key] {

@@ -1,6 +1,6 @@
 //! The `scale` subresource: a view of an object's replicas, the same for every kind that has them.
 
-use skeg_api::{ApiError, ApiResult, PatchType, Selector, Value, Verb, View, meta::LabelSelector, value};
+use skeg_api::{ApiError, ApiResult, Selector, Value, Verb, View, meta::LabelSelector, value};
 use skeg_kinds::Report;
 
 use super::{Call, Reply, write::check_identity};
@@ -44,7 +44,7 @@ impl Core {
     }
 
     fn with_replicas(&self, call: &Call, paths: &ScalePaths, old: &Value, replicas: i64) -> ApiResult<Value> {
-        let is_apply = matches!(call.verb, Verb::Patch(PatchType::Apply, _));
+        let is_apply = call.is_apply();
         let mut new = if is_apply {
             value!({"apiVersion": old["apiVersion"], "kind": old["kind"], "metadata": {"name": call.name}})
         } else {

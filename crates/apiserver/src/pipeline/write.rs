@@ -111,7 +111,8 @@ impl Core {
             let replaces = current.stored.as_ref().map_or(0, |stored| stored.revision);
             // Watchers last saw the finalizers that this write removes, and upstream's deletion event shows them still.
             let last = current.stored.as_ref().filter(|_| is_removal).map(|stored| stored.value.clone());
-            let commit = Commit { object: last.unwrap_or(object.clone()), replaces, is_removal, held };
+            let (object_to_store, is_apply) = (last.unwrap_or(object.clone()), call.is_apply());
+            let commit = Commit { object: object_to_store, is_apply, replaces, is_removal, held };
             self.commit(&resource.collection, commit)
                 .await?
                 .map(|written| if is_removal { Stored::transient(object) } else { written })

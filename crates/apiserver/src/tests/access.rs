@@ -1,5 +1,7 @@
 use skeg_api::Verb;
 
+use skeg_api::value;
+
 use super::*;
 
 const RBAC: &str = "rbac.authorization.k8s.io/v1";
@@ -125,4 +127,22 @@ async fn a_token_lasts_as_long_as_its_pod_and_only_for_its_audience() {
     assert_eq!(review(&token.replacen(".ey", ".eY", 1), "vault").await, "");
     admin.delete("v1/pods/a", "").await.unwrap();
     assert_eq!(review(&token, "vault").await, "");
+}
+
+#[tokio::test]
+async fn a_role_that_multiplies_out_too_far_is_refused() {
+    let admin = start().await;
+    grant(&admin, "editor", "{apiGroups: ['*'], resources: ['*'], verbs: [get, create]}").await;
+    let many: Vec<_> = (0..1000).map(|number| format!("n{number}")).collect();
+    let rules = format!("rules: [{{verbs: [get], apiGroups: {many:?}, resources: {many:?}, resourceNames: {many:?}}}]");
+    assert_refused(admin.as_user("editor", &[]).create(&format!("{RBAC}/roles/a"), &rules).await, 403, "split it");
+}
+
+#[tokio::test]
+async fn a_malformed_request_gets_no_token() {
+    let admin = start().await;
+    admin.create("v1/serviceaccounts/a", "").await.unwrap();
+    for (body, wanted) in [(value!([]), 400), (value!(1), 400), (value!({"spec": 1}), 400), (value!({}), 200)] {
+        assert_eq!(code(admin.send(Verb::Create(body), "v1/serviceaccounts/a/token").await), wanted);
+    }
 }

@@ -175,3 +175,10 @@ async fn both_groups_serve_one_event() {
     let event = admin.get("events.k8s.io/v1/events/a").await.unwrap();
     assert_eq!([&event["note"], &event["regarding"]["name"]].map(Value::str), ["hello", "web"]);
 }
+
+#[tokio::test]
+async fn a_client_may_not_list_a_flood_of_managers() {
+    let owners: Value = (0..201).map(|number| value!({"manager": format!("m{number}")})).collect();
+    let object = value!({"metadata": {"name": "a", "managedFields": owners}});
+    assert_refused(start().await.send(Verb::Create(object), "v1/configmaps").await, 400, "200 managers");
+}

@@ -61,7 +61,9 @@ pub fn call(machine: &mut Machine, name: &str, arguments: &[Val]) -> Outcome {
         }
         (".matches" | "matches" | ".find" | ".findAll", [Str(text), Str(wanted), rest @ ..]) => {
             machine.charge((1 + text.len() / 10) * (1 + wanted.len() / 4))?;
-            let wanted = pattern::compile(wanted).map_err(Error::Eval)?;
+            let (wanted, compiled_bytes) = pattern::compile_weighed(wanted);
+            machine.charge(compiled_bytes / 64)?;
+            let wanted = wanted.map_err(Error::Eval)?;
             match name {
                 ".find" => wanted.find(text).map_or("", |found| found.as_str()).into(),
                 ".findAll" => wanted.find_iter(text).take(limit(rest)).map(|found| found.as_str()).collect(),

@@ -5,7 +5,7 @@ use skeg_api::{Value, names};
 use skeg_cel::{formats, pattern};
 
 use super::{EMBEDDED, INT_OR_STRING, LIST_KEYS, LIST_TYPE, each_item, identity, member_schema};
-use crate::{At, Fault, Report, meta};
+use crate::{At, Fault, meta};
 
 pub fn check(at: At, schema: &Value) {
     if at.old.is_set() && !at.is_changed() || at.value.is_null() && schema["nullable"].is_true() {
@@ -55,7 +55,7 @@ fn number(at: At, schema: &Value) {
     if schema["multipleOf"]
         .as_float()
         .map(|step| number / step)
-        .is_some_and(|times| (times - times.round()).abs() > 1e-9)
+        .is_some_and(|times| (times - times.round()).abs() > (times.abs() * 4.0 * f64::EPSILON).max(1e-9))
     {
         breach(at, format_args!("be a multiple of {}", schema["multipleOf"]));
     }
@@ -123,31 +123,23 @@ fn object(at: At, schema: &Value) {
 }
 
 fn alternatives(at: At, schema: &Value) {
-    let errors_under = |branch: &Value| {
-        let report = Report::default();
-        check(report.root(at.value, &Value::Null, ""), branch);
-        report.error_count()
-    };
+    let try_branch = |branch: &Value| at.with_old(&Value::Null).trial(|at| check(at, branch));
     let complain = |rule: &str| at.renamed("").holding(&"".into()).invalid(format_args!("\"{}\" must {rule}", at.path));
     schema["allOf"].items().iter().for_each(|branch| check(at.with_old(&Value::Null), branch));
     for (key, rule) in
         [("anyOf", "validate at least one schema (anyOf)"), ("oneOf", "validate one and only one schema (oneOf)")]
     {
-        let branches = schema[key].items();
-        let errors: Vec<_> = branches.iter().map(errors_under).collect();
-        match (
-            errors.iter().filter(|count| **count == 0).count(),
-            branches.iter().zip(&errors).min_by_key(|(_, count)| **count),
-        ) {
-            (0, Some((closest, _))) => {
+        let trials: Vec<_> = schema[key].items().iter().map(try_branch).collect();
+        match (trials.iter().filter(|errors| errors.is_empty()).count(), trials.into_iter().min_by_key(Vec::len)) {
+            (0, Some(closest)) => {
                 complain(rule);
-                check(at.with_old(&Value::Null), closest);
+                at.adopt(closest);
             }
             (valid @ 2.., _) if key == "oneOf" => complain(&format!("{rule}. Found {valid} valid alternatives")),
             _ => {}
         }
     }
-    if schema.get("not").is_some_and(|branch| errors_under(branch) == 0) {
+    if schema.get("not").is_some_and(|branch| try_branch(branch).is_empty()) {
         complain("not validate the schema (not)");
     }
 }

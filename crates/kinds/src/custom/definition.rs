@@ -1,6 +1,7 @@
 //! The CustomResourceDefinition kind.
 
 use skeg_api::{Value, names};
+use skeg_schema::MAX_NESTING;
 use skeg_schema::jsonpath::JsonPath;
 
 use super::{member_schema, structural};
@@ -164,6 +165,10 @@ fn subresources(at: At) {
             path.invalid_if(
                 !roots.iter().any(|root| path.str().starts_with(root)),
                 format_args!("should be a json path under {}", roots.join(" or ")),
+            );
+            path.invalid_if(
+                path.str().matches('.').count() > MAX_NESTING,
+                format_args!("may have {MAX_NESTING} steps"),
             );
         }
     });

@@ -106,3 +106,17 @@ fn a_definition_needs_a_sound_schema() {
             .check_creates(&format!("metadata: {{name: ws.a.io}}, spec: {{versions: [{{{version}}}]}} => {outcome}"));
     }
 }
+
+#[test]
+fn nested_alternatives_are_each_checked_once() {
+    let nested = (0..40).fold("minLength: 5".to_owned(), |inner, _| format!("anyOf: [{{{inner}}}]"));
+    let found = errors(&schema(&format!("properties: {{s: {{type: string, {nested}}}}}")), "", "s: x");
+    assert!(found.ends_with("spec.s Invalid"), "{found}");
+}
+
+#[test]
+fn large_numbers_can_be_multiples() {
+    let schema = schema("properties: {price: {type: number, multipleOf: 0.01}}");
+    let verdicts = ["price: 123456789.07", "price: 123456789.075"].map(|spec| errors(&schema, "", spec));
+    assert_eq!(verdicts, ["", "spec.price Invalid"]);
+}

@@ -1,4 +1,4 @@
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use skeg_api::{
     Element, Quantity, Value,
     names::{self, Problem},
@@ -32,7 +32,7 @@ const ENV_FIELDS: &[&str] = &[
 pub(super) const VOLUME_FIELDS: &[&str] =
     &["metadata.annotations", "metadata.labels", "metadata.name", "metadata.namespace", "metadata.uid"];
 
-pub(super) fn validate(at: At, spec: &Value, role: Role) {
+pub(super) fn validate(at: At, spec: &Value, volumes: &HashMap<&str, &Value>, role: Role) {
     at.field("name").required().is(names::dns_label);
     at.field("image").required();
     at.field("terminationMessagePolicy").one_of(&["File", "FallbackToLogsOnError"]);
@@ -48,7 +48,7 @@ pub(super) fn validate(at: At, spec: &Value, role: Role) {
         let set = ["configMapRef", "secretRef"].map(|name| source.field(name).with(referenced_name).is_set());
         at.field("envFrom").invalid_if(set[0] == set[1], "must specify exactly one of: `configMapRef` or `secretRef`");
     });
-    mounts(at, spec);
+    mounts(at, volumes);
     at.field("imagePullPolicy").one_of(&["Always", "IfNotPresent", "Never"]);
     resources(at.field("resources"), spec);
     at.field("resizePolicy").unique("resourceName").each(|policy| {
@@ -184,8 +184,9 @@ pub(super) fn resource_selector(at: At) {
     divisor.invalid_if(!is_supported, format_args!("the supported divisors are: {divisors}"));
 }
 
-fn mounts(at: At, spec: &Value) {
-    let volume = |name: &Value| spec["volumes"].items().iter().find(|volume| volume["name"] == *name);
+fn mounts(at: At, volumes: &HashMap<&str, &Value>) {
+    let volume = |name: &Value| volumes.get(name.str());
+    let mounted: HashSet<_> = at.get("volumeMounts").items().iter().map(|mount| mount["name"].str()).collect();
     let mut paths = HashSet::default();
     at.field("volumeMounts").each(|mount| {
         if volume(mount.field("name").required().value).is_none() {
@@ -220,10 +221,7 @@ fn mounts(at: At, spec: &Value) {
             }
             Some(_) => {}
         }
-        name.invalid_if(
-            at.get("volumeMounts").items().iter().any(|mount| mount["name"] == *name.value),
-            "must not already exist in volumeMounts",
-        );
+        name.invalid_if(mounted.contains(name.str()), "must not already exist in volumeMounts");
         let path = device.field("devicePath").required().is(syntax::no_backsteps);
         path.invalid_if(!paths.insert(path.value.text()), "must be unique");
     });

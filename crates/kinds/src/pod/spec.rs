@@ -49,6 +49,7 @@ pub(super) fn validate(at: At) {
 
 fn containers(at: At) {
     let mut names = HashSet::default();
+    let volumes = at.get("volumes").items().iter().map(|volume| (volume["name"].str(), volume)).collect();
     at.field("containers").required();
     for (list, role) in [
         ("containers", container::Role::Main),
@@ -57,7 +58,7 @@ fn containers(at: At) {
     ] {
         let mut host_ports = HashSet::default();
         at.field(list).each(|one| {
-            container::validate(one, at.value, role);
+            container::validate(one, at.value, &volumes, role);
             if !names.insert(one.get("name").text()) && !one.get("name").is_zero() {
                 one.field("name").fail(Fault::Duplicate, "");
             }

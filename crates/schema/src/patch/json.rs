@@ -8,6 +8,8 @@ use crate::{MAX_NESTING, exceeds_nesting};
 pub const MAX_OPERATIONS: usize = 10_000;
 /// Each `copy` can double an object, so what they add is limited as a request's body is.
 const MAX_COPIED_BYTES: usize = 3 << 20;
+/// Adding to a list or a map shifts what is in it. This many shifted items count as one byte copied.
+const SHIFTS_PER_BYTE: usize = 32;
 
 pub fn json(target: &mut Value, patch: &Value) -> Result<(), PatchError> {
     let operations =
@@ -34,6 +36,16 @@ const MISSING: &str = "the path is missing";
 
 fn apply(target: &mut Value, operation: &Value, copied: &mut usize) -> Result<(), &'static str> {
     let (path, value) = (pointer(&operation["path"])?, operation["value"].clone());
+    let mut charge = |bytes| {
+        *copied += bytes;
+        if *copied > MAX_COPIED_BYTES { Err("the patch copies more than 3 MiB") } else { Ok(()) }
+    };
+    let shifts = |target: &Value, path: &[String]| {
+        let parent = path.split_last().filter(|(last, _)| *last != "-").and_then(|(_, parent)| find(target, parent));
+        parent.map_or(0, |parent| parent.items().len() + parent.entries().len()) / SHIFTS_PER_BYTE
+    };
+    charge(shifts(target, &path))?;
+    check_nesting(&value)?;
     match operation["op"].str() {
         "add" => add(target, &path, value),
         "remove" => remove(target, &path).map(drop),
@@ -46,15 +58,22 @@ fn apply(target: &mut Value, operation: &Value, copied: &mut usize) -> Result<()
             }
             add(target, &path, value)
         }
-        "move" => remove(target, &pointer(&operation["from"])?).and_then(|moved| add(target, &path, moved)),
+        "move" => {
+            let from = pointer(&operation["from"])?;
+            charge(shifts(target, &from))?;
+            let moved = remove(target, &from)?;
+            // Only a move downward can deepen the object, and checking that walks the value as a copy does.
+            if path.len() > from.len() {
+                check_nesting(&moved)?;
+                charge(moved.to_json().len())?;
+            }
+            add(target, &path, moved)
+        }
         "copy" => {
             let source = find(target, &pointer(&operation["from"])?).ok_or(MISSING)?.clone();
-            *copied += source.to_json().len();
-            if *copied > MAX_COPIED_BYTES {
-                Err("the patch copies more than 3 MiB")
-            } else {
-                add(target, &path, source)
-            }
+            check_nesting(&source)?;
+            charge(source.to_json().len())?;
+            add(target, &path, source)
         }
         "test" if find(target, &path).map_or(value.is_null(), |found| *found == value) => Ok(()),
         "test" => Err("the test failed"),
@@ -89,11 +108,12 @@ fn find_mut<'a>(target: &'a mut Value, path: &[String]) -> Result<&'a mut Value,
     found.ok_or(MISSING)
 }
 
+/// Checked at each step, since moves could otherwise stack a tree too deep to walk.
+fn check_nesting(value: &Value) -> Result<(), &'static str> {
+    if exceeds_nesting(value) { Err("the value nests too deeply") } else { Ok(()) }
+}
+
 fn add(target: &mut Value, path: &[String], value: Value) -> Result<(), &'static str> {
-    // Checked at each step, since moves could otherwise stack a tree too deep to walk.
-    if exceeds_nesting(&value) {
-        return Err("the value nests too deeply");
-    }
     let Some((last, parent)) = path.split_last() else {
         *target = value;
         return Ok(());
@@ -135,6 +155,19 @@ mod tests {
         json(&mut target, &patch).unwrap();
         assert_eq!(target, value!({"a/b": [0, 1, 2], "c": {}, "e": {"d": 1}}));
         assert!(matches!(json(&mut target, &value!([{"op": "remove", "path": "/z"}])), Err(PatchError::Failed(_))));
+    }
+
+    #[test]
+    fn moves_are_charged_for_what_they_walk() {
+        let large = || value!({"a": (0..100_000).map(|_| value!(0)).collect::<Value>(), "b": {}});
+        let repeated = |moves: [[&str; 2]; 2]| {
+            let moves = moves.map(|[from, to]| value!({"op": "move", "from": from, "path": to}));
+            json(&mut large(), &moves.into_iter().cycle().take(MAX_OPERATIONS).collect())
+        };
+        repeated([["/a", "/c"], ["/c", "/a"]]).unwrap();
+        for moves in [[["/a", "/b/a"], ["/b/a", "/a"]], [["/a/0", "/a/1"]; 2]] {
+            assert!(repeated(moves).unwrap_err().to_string().contains("3 MiB"));
+        }
     }
 
     #[test]

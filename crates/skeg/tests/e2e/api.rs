@@ -161,3 +161,12 @@ fn kubectl_explains_diffs_and_moves_from_client_side_to_server_side_apply() {
             .contains("with subresource \"scale\"")
     );
 }
+
+#[test]
+fn one_namespace_can_be_watched() {
+    let cluster = Cluster::api_only("--disable controllers");
+    for path in ["/api/v1/watch/namespaces/default?", "/api/v1/namespaces/default?watch=1&"] {
+        let events = Raw::admin(&cluster).send("GET", &format!("{path}timeoutSeconds=1"), &[], "").unwrap();
+        assert_eq!(Value::from_json(&events).unwrap()["object"]["metadata"]["name"], "default");
+    }
+}
