@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use skeg_api::Object;
 use skeg_api::core::{Container, EnvVarSource, Pod, Service};
 
@@ -14,6 +14,10 @@ use crate::sources::Kind;
 use crate::worker::Place;
 
 const SERVICES_PATIENCE: Duration = Duration::from_secs(2);
+/// More than the kernel lets an exec have.
+const MOST_BYTES: usize = 8 << 20;
+/// What a variable costs in memory beyond its text.
+const VARIABLE_OVERHEAD: usize = 64;
 
 #[derive(Default)]
 pub struct Variables(BTreeMap<String, String>);
@@ -21,6 +25,12 @@ pub struct Variables(BTreeMap<String, String>);
 impl Variables {
     pub fn get(&self, name: &str) -> Option<&str> {
         self.0.get(name).map(String::as_str)
+    }
+
+    fn set(&mut self, name: String, value: String, budget: &mut Budget) -> Result<()> {
+        budget.spend(name.len() + value.len() + VARIABLE_OVERHEAD)?;
+        self.0.insert(name, value);
+        Ok(())
     }
 
     /// The whole environment: these variables, and those of the image that they do not replace.
@@ -32,32 +42,62 @@ impl Variables {
     }
 }
 
-/// Replaces each `$(NAME)` that is defined. `$$` is a `$`.
-pub fn expand<'a>(text: &str, lookup: impl Fn(&str) -> Option<&'a str>) -> String {
-    // Past the kernel's limit for all arguments the exec fails anyway, and variables can double at each step.
-    const LONGEST: usize = 4 << 20;
-    let (mut output, mut rest, mut can_close) = (String::new(), text, true);
-    while let Some((before, after)) = rest.split_once('$').filter(|_| output.len() < LONGEST) {
-        output += before;
-        let opened = after.strip_prefix('(').filter(|_| can_close);
-        let reference = opened.and_then(|inside| inside.split_once(')'));
-        can_close &= opened.is_some() == reference.is_some();
-        rest = match reference {
-            Some((name, tail)) => {
-                output += &lookup(name).map_or_else(|| format!("$({name})"), str::to_owned);
-                tail
-            }
-            None => {
-                output.push('$');
-                after.strip_prefix('$').unwrap_or(after)
-            }
-        };
+/// The bytes that one process's command, arguments and environment have taken. References multiply, so a small spec
+/// could otherwise fill the agent's memory.
+#[derive(Default)]
+pub struct Budget(usize);
+
+impl Budget {
+    fn spend(&mut self, bytes: usize) -> Result<()> {
+        self.0 += bytes;
+        ensure!(
+            self.0 <= MOST_BYTES,
+            "the command, arguments and environment take more than {} MiB; pass large values in a volume",
+            MOST_BYTES >> 20
+        );
+        Ok(())
     }
-    output + rest
+
+    /// Replaces each `$(NAME)` that is defined. `$$` is a `$`.
+    pub fn expand<'a>(&mut self, text: &str, lookup: impl Fn(&str) -> Option<&'a str>) -> Result<String> {
+        let (mut output, mut rest, mut can_close) = (String::new(), text, true);
+        let mut push = |part: &str| self.spend(part.len()).map(|()| output.push_str(part));
+        while let Some((before, after)) = rest.split_once('$') {
+            push(before)?;
+            let opened = after.strip_prefix('(').filter(|_| can_close);
+            let reference = opened.and_then(|inside| inside.split_once(')'));
+            can_close &= opened.is_some() == reference.is_some();
+            rest = match reference {
+                Some((name, tail)) => {
+                    push(lookup(name).unwrap_or(&format!("$({name})")))?;
+                    tail
+                }
+                None => {
+                    push("$")?;
+                    after.strip_prefix('$').unwrap_or(after)
+                }
+            };
+        }
+        push(rest)?;
+        Ok(output)
+    }
+
+    pub fn expand_all<'a, 'b>(
+        &mut self,
+        texts: impl Iterator<Item = &'b str>,
+        lookup: impl Fn(&str) -> Option<&'a str>,
+    ) -> Result<Vec<String>> {
+        texts.map(|text| self.expand(text, &lookup)).collect()
+    }
 }
 
-pub async fn variables(place: &Place, pod: &Pod, container: &Container, ip: IpAddr) -> Result<Variables> {
-    const MOST_BYTES: usize = 8 << 20;
+pub async fn variables(
+    place: &Place,
+    pod: &Pod,
+    container: &Container,
+    ip: IpAddr,
+    budget: &mut Budget,
+) -> Result<Variables> {
     let mut variables = Variables::default();
     let services = &place.agent.services;
     if !is_static(pod) {
@@ -66,7 +106,9 @@ pub async fn variables(place: &Place, pod: &Pod, container: &Container, ip: IpAd
     }
     let linked = (pod.spec().enable_service_links() != Some(false)).then(|| services.in_namespace(pod.namespace()));
     for service in services.get("default", "kubernetes").iter().chain(linked.iter().flatten()) {
-        variables.0.extend(service_variables(service));
+        for (name, value) in service_variables(service) {
+            variables.set(name, value, budget).context("too many Services to link; set enableServiceLinks: false")?;
+        }
     }
     for source in container.env_from() {
         let (kind, name, optional) = match (source.config_map_ref(), source.secret_ref()) {
@@ -75,18 +117,18 @@ pub async fn variables(place: &Place, pod: &Pod, container: &Container, ip: IpAd
             _ => continue,
         };
         for (key, bytes) in place.sources.data(kind, name, optional == Some(true), false).await?.into_iter().flatten() {
-            variables.0.insert(format!("{}{key}", source.prefix()), String::from_utf8_lossy(&bytes).into_owned());
+            variables.set(format!("{}{key}", source.prefix()), String::from_utf8_lossy(&bytes).into_owned(), budget)?;
         }
     }
-    let mut bytes = 0;
     for variable in container.env() {
         let value = match variable.value_from().filter(|_| variable.value().is_empty()) {
             Some(source) => from_source(place, pod, container, ip, source).await?,
-            None => Some(expand(variable.value(), |name| variables.get(name))),
+            // A copy bounds the expansion, because `set` charges for the result.
+            None => Some(Budget(budget.0).expand(variable.value(), |name| variables.get(name))?),
         };
-        bytes += value.as_ref().map_or(0, String::len);
-        anyhow::ensure!(bytes <= MOST_BYTES, "the environment is larger than {MOST_BYTES} bytes");
-        variables.0.extend(value.map(|value| (variable.name().to_owned(), value)));
+        if let Some(value) = value {
+            variables.set(variable.name().into(), value, budget)?;
+        }
     }
     Ok(variables)
 }
@@ -152,7 +194,21 @@ mod tests {
             ("$(A $$", "$(A $"),
         ];
         for (text, expected) in cases {
-            assert_eq!(expand(text, |name| (name == "A").then_some("$(B)")), expected, "{text}");
+            assert_eq!(
+                Budget::default().expand(text, |name| (name == "A").then_some("$(B)")).unwrap(),
+                expected,
+                "{text}"
+            );
         }
+    }
+
+    #[test]
+    fn variables_and_arguments_share_one_budget() {
+        let (mut variables, mut budget, large) = (Variables::default(), Budget::default(), "x".repeat(1 << 20));
+        variables.set("A".into(), large.clone(), &mut budget).unwrap();
+        let mut expand = |count| budget.expand_all(std::iter::repeat_n("$(A)", count), |name| variables.get(name));
+        assert_eq!(expand(6).unwrap().len(), 6);
+        assert!(expand(1).unwrap_err().to_string().contains("more than 8 MiB"));
+        assert!(variables.set("B".into(), large, &mut budget).is_err());
     }
 }

@@ -44,6 +44,7 @@ pub fn write_all(dir: &Path, pod: &Pod, ip: IpAddr, cluster_dns: IpAddr) -> Resu
     let of_host = |path: &Path| anyhow::Ok(files::if_present(fs::read_to_string(path))?.unwrap_or_default());
     let host_table = pod.spec().host_network().then(|| of_host(Path::new("/etc/hosts"))).transpose()?;
     let resolver = resolv_conf(pod, &of_host(host_resolv_conf())?, cluster_dns);
+    files::make_private_dir(dir)?;
     for (name, content) in FILES.into_iter().zip([hosts(pod, ip, host_table)?, hostname(pod)? + "\n", resolver]) {
         files::write(dir.join(name), content)?;
         fs::set_permissions(dir.join(name), fs::Permissions::from_mode(0o644))?;

@@ -17,7 +17,7 @@ use skeg_api::core::{Container, Pod, VolumeMount};
 use skeg_runtime::image::Image;
 use skeg_runtime::{ContainerSpec, Identity, Mount, Propagation, files, signal_number};
 
-pub use self::env::expand;
+pub use self::env::Budget;
 use crate::lifecycle::{Sandbox, Trouble};
 use crate::worker::{Place, logs};
 
@@ -49,11 +49,11 @@ impl Launch {
             "volumeDevices are not supported; mount the volume as a filesystem"
         );
         let defaults = &image.defaults;
-        let variables = env::variables(place, pod, container, self.sandbox.ip).await?;
+        let mut budget = Budget::default();
+        let variables = env::variables(place, pod, container, self.sandbox.ip, &mut budget).await?;
         let lookup = |name: &str| variables.get(name);
-        let expanded =
-            |list: &skeg_api::ListOf<skeg_api::Text>| list.iter().map(|arg| expand(arg, lookup)).collect::<Vec<_>>();
-        let (command, args) = (expanded(container.command()), expanded(container.args()));
+        let command = budget.expand_all(container.command().iter(), lookup)?;
+        let args = budget.expand_all(container.args().iter(), lookup)?;
         let args = match (command.is_empty(), args.is_empty()) {
             (false, _) => [command, args],
             (true, false) => [defaults.entrypoint.clone().unwrap_or_default(), args],
@@ -72,13 +72,13 @@ impl Launch {
 
         let mut mounts = Vec::new();
         for mount in container.volume_mounts() {
-            mounts.push(volume_mount(place, mount, &expand(mount.sub_path_expr(), lookup))?);
+            mounts.push(volume_mount(place, mount, &budget.expand(mount.sub_path_expr(), lookup)?)?);
         }
         let read_only_root = container.security_context().and_then(|own| own.read_only_root_filesystem()) == Some(true);
         let id = format!("{:032x}{:032x}", fastrand::u128(..), fastrand::u128(..));
         let termination = place.sandbox.run_dir(&id).join(TERMINATION_FILE);
         let mut extras = etc::FILES
-            .map(|name| (place.sandbox.memory().join(name), Path::new("/etc").join(name), read_only_root))
+            .map(|name| (place.sandbox.disk().join(name), Path::new("/etc").join(name), read_only_root))
             .to_vec();
         if !container.termination_message_path().is_empty() {
             files::make_private_dir(&place.sandbox.run_dir(&id))?;

@@ -10,7 +10,7 @@ use skeg_api::IntOrString;
 use skeg_api::core::{Container, ExecAction, HTTPGetAction, LifecycleHandler, Probe};
 
 use crate::dial;
-use crate::launch::expand;
+use crate::launch::Budget;
 
 const MAX_OUTPUT: usize = 10 << 10;
 
@@ -65,8 +65,10 @@ impl Target {
 
     async fn exec(&self, action: &ExecAction, expands: bool) -> Result<()> {
         let literal = |name: &str| self.container.env().iter().rfind(|var| var.name() == name).map(|var| var.value());
-        let args = action.command().iter().map(|arg| if expands { expand(arg, literal) } else { arg.to_owned() });
-        let (command, streams) = self.sandbox.exec(&self.id, args.collect(), false, false).await?;
+        let args = action.command().iter();
+        let args =
+            if expands { Budget::default().expand_all(args, literal)? } else { args.map(str::to_owned).collect() };
+        let (command, streams) = self.sandbox.exec(&self.id, args, false, false).await?;
         let output = parking_lot::Mutex::new(Vec::new());
         let keep = |bytes: &[u8]| {
             let mut output = output.lock();

@@ -96,7 +96,8 @@ pub async fn create(place: &Place, pod: &Pod) -> Result<(Sandbox, Exits)> {
     if !sysctls.is_empty() {
         place.sandbox.set_sysctls(sysctls).await?;
     }
-    etc::write_all(place.sandbox.memory(), pod, ip, agent.network.dns_address())?;
+    // Containers can write to these, so they must not share the tmpfs that holds every pod's Secrets.
+    etc::write_all(place.sandbox.disk(), pod, ip, agent.network.dns_address())?;
     Ok((Sandbox { id: fastrand::u64(1..), ip }, exits))
 }
 

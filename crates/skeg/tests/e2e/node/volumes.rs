@@ -35,6 +35,8 @@ fn configuration_reaches_a_container_and_follows_edits() {
         "{hosts}"
     );
 
+    cluster.hosts[1].run("grep -q alias /var/lib/skeg/node/pods/*/hosts && ! find /run/skeg/node -name hosts | grep .");
+
     let token = cluster.inside("app", "cat /token/token");
     let review = format!(
         "---\n{{apiVersion: authentication.k8s.io/v1, kind: TokenReview, spec: {{token: {token}, audiences: [vault]}}}}"
@@ -97,11 +99,16 @@ fn host_volumes_propagate_mounts_only_as_asked_and_sub_paths_stay_inside() {
             "volumes: [{name: v, emptyDir: {sizeLimit: 1Mi}}],
              containers: [{BOX, args: [fill, /v/x, '3', +, sleep], volumeMounts: [{name: v, mountPath: /v}]}]",
         ),
+        (
+            "scribbler",
+            "containers: [{BOX, args: [fill, /etc/hosts, '3', +, sleep], resources: {limits: {ephemeral-storage: 1Mi}}}]",
+        ),
         ("remote", "volumes: [{name: v, nfs: {server: nfs.test, path: /}}], containers: [{BOX, volumeMounts: [{name: v, mountPath: /v}]}]"),
     ]);
     cluster.await_mention("escape", "{BOX.state.terminated.message}", "leads out of its volume");
     cluster.await_mention("remote", "{BOX.state.waiting.message}", "nfs volumes are not supported");
     cluster.await_mention("hoarder", "{.status.phase} {.status.message}", "Failed Usage of EmptyDir volume");
+    cluster.await_mention("scribbler", "{.status.phase} {.status.message}", "Failed Pod ephemeral local storage");
     cluster.kubectl("delete pods --all");
     eventually(|| host.try_run("test -z \"$(ls /var/lib/skeg/node/pods)\""));
     assert_eq!(host.run("cat /run/share/mounted/file /var/lib/local/deep/file"), "seen\nnew");
