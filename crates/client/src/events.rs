@@ -1,6 +1,9 @@
 //! Events are advice: recording one never waits, and past a bound they are dropped.
 
-use std::{hash::Hash, sync::Arc};
+use std::{
+    hash::{BuildHasher, Hash, RandomState},
+    sync::Arc,
+};
 
 use foldhash::HashMap;
 use skeg_api::{
@@ -100,24 +103,21 @@ impl Recorder {
 /// Writes one event at a time, which leaves the store to more urgent work.
 struct Writer {
     client: Client,
-    /// The name and count of the Event that stands for each distinct message.
-    series: Recent<(Topic, Text), (Text, i64)>,
-    paid_until: Recent<Topic, i64>,
-    last_stamp: i128,
+    /// The stamp in the name, and the count, of the Event that stands for each distinct message. No stamp is 0.
+    series: Recent<(u64, i64)>,
+    paid_until: Recent<i64>,
+    last_stamp: u64,
 }
-
-/// UID, name, field path and reason.
-type Topic = [Text; 4];
 
 impl Writer {
     async fn write(&mut self, occurrence: Occurrence, time: Time) -> ApiResult<()> {
         let Occurrence { about, severity, reason, message, component, host } = occurrence;
-        let part = |field: &str| about.raw()[field].text();
-        let topic = [part("uid"), part("name"), part("fieldPath"), reason.clone()];
-        let paid_until = self.paid_until.entry(topic.clone());
+        let part = |field: &str| about.raw()[field].str();
+        let topic = [part("uid"), part("name"), part("fieldPath"), &reason];
+        let paid_until = self.paid_until.entry(topic);
         let owed_until = time.as_second().max(*paid_until) + SECONDS_PER_EVENT;
         let is_allowed = owed_until <= time.as_second() + BURST * SECONDS_PER_EVENT;
-        let (name, count) = self.series.entry((topic, message.clone()));
+        let (stamp, count) = self.series.entry((topic, &message));
         *count += 1;
         if !is_allowed {
             return Ok(());
@@ -125,16 +125,17 @@ impl Writer {
         *paid_until = owed_until;
 
         let namespace = if about.namespace().is_empty() { "default" } else { about.namespace() };
-        if !name.is_empty() {
+        let stem = Some(about.name()).filter(|name| name.len() < 230 && skeg_api::names::dns_subdomain(name).is_none());
+        let name = |stamp: u64| format!("{}.{stamp:x}", stem.unwrap_or("event"));
+        if *stamp != 0 {
             let patch = value!({"count": *count, "lastTimestamp": time});
-            if found(self.client.patch::<Event>(namespace, name, PatchType::Merge, patch).await)?.is_some() {
+            if found(self.client.patch::<Event>(namespace, &name(*stamp), PatchType::Merge, patch).await)?.is_some() {
                 return Ok(());
             }
         }
-        self.last_stamp = time.as_nanosecond().max(self.last_stamp + 1);
-        let stem = Some(about.name()).filter(|name| name.len() < 230 && skeg_api::names::dns_subdomain(name).is_none());
-        *name = format!("{}.{:x}", stem.unwrap_or("event"), self.last_stamp).into();
-        let event = Event::named(namespace, name)
+        self.last_stamp = u64::try_from(time.as_nanosecond()).unwrap_or_default().max(self.last_stamp + 1);
+        *stamp = self.last_stamp;
+        let event = Event::named(namespace, &name(*stamp))
             .with_involved_object(about.clone())
             .with_type(if severity == Severity::Normal { "Normal" } else { "Warning" })
             .with_reason(reason)
@@ -149,18 +150,36 @@ impl Writer {
     }
 }
 
-/// A map that forgets the entries that have gone unused the longest.
+/// A map that forgets the entries that have gone unused the longest. It keeps only a keyed hash of each key, so its
+/// size does not depend on them; a collision would merely merge two events.
 #[derive(Default)]
-struct Recent<K, V> {
-    young: HashMap<K, V>,
-    old: HashMap<K, V>,
+struct Recent<V> {
+    hasher: RandomState,
+    young: HashMap<u64, V>,
+    old: HashMap<u64, V>,
 }
 
-impl<K: Hash + Eq, V: Default> Recent<K, V> {
-    fn entry(&mut self, key: K) -> &mut V {
+impl<V: Default> Recent<V> {
+    fn entry(&mut self, key: impl Hash) -> &mut V {
         if self.young.len() >= MOST_REMEMBERED {
             self.old = std::mem::take(&mut self.young);
         }
-        self.young.entry(key).or_insert_with_key(|key| self.old.remove(key).unwrap_or_default())
+        self.young.entry(self.hasher.hash_one(key)).or_insert_with_key(|hash| self.old.remove(hash).unwrap_or_default())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn recent_entries_hold_no_keys_and_only_the_used_ones_last() {
+        let (mut recent, key) = (Recent::<usize>::default(), Arc::<str>::from("used"));
+        for other in 0..3 * MOST_REMEMBERED {
+            *recent.entry(key.clone()) += 1;
+            *recent.entry(other) += 1;
+        }
+        assert_eq!(Arc::strong_count(&key), 1);
+        assert_eq!([*recent.entry(key), *recent.entry(0_usize)], [3 * MOST_REMEMBERED, 0]);
     }
 }
