@@ -31,10 +31,11 @@ pub fn run_helper_if_asked() {
     let [program, greeting, pods, services] = &arguments[..] else { return };
     let (Ok(pods), Ok(services)) = (pods.parse(), services.parse()) else { return };
     let outcome = match program.as_str() {
-        dns::PROGRAM => {
-            confine(program, CapabilitySet::empty()).and_then(|()| dns::serve(greeting, Ranges { pods, services }))
+        dns::PROGRAM => confine(program, NOBODY, CapabilitySet::empty())
+            .and_then(|()| dns::serve(greeting, Ranges { pods, services })),
+        ingress::PROGRAM => {
+            confine(program, ingress::GROUP, CapabilitySet::NET_BIND_SERVICE).and_then(|()| ingress::serve(greeting))
         }
-        ingress::PROGRAM => confine(program, CapabilitySet::NET_BIND_SERVICE).and_then(|()| ingress::serve(greeting)),
         _ => return,
     };
     if let Err(error) = &outcome {
@@ -43,13 +44,13 @@ pub fn run_helper_if_asked() {
     std::process::exit(outcome.is_err().into());
 }
 
-fn confine(name: &str, kept: CapabilitySet) -> io::Result<()> {
+fn confine(name: &str, group: u32, kept: CapabilitySet) -> io::Result<()> {
     // Ctrl-C in the agent's terminal must not reach it.
     rustix::process::setsid()?;
     thread::set_name(&CString::new(name)?)?;
     let files = rustix::process::getrlimit(Resource::Nofile);
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
-    let (user, group) = (Uid::from_raw(NOBODY), Gid::from_raw(NOBODY));
+    let (user, group) = (Uid::from_raw(NOBODY), Gid::from_raw(group));
     thread::set_keep_capabilities(true)?;
     thread::set_thread_groups(&[])?;
     thread::set_thread_res_gid(group, group, group)?;

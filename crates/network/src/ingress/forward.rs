@@ -142,6 +142,20 @@ fn remove_hop_headers(headers: &mut HeaderMap) {
     }
 }
 
+/// Removes what only a proxy may say. CGI and its heirs read `_` in a name as `-`.
+fn remove_proxy_claims(headers: &mut HeaderMap) {
+    let is_claim = |name: &&HeaderName| {
+        let mut words = name.as_str().split(['-', '_']);
+        matches!(
+            [words.next(), words.next(), words.next()],
+            [Some("forwarded"), None, _] | [Some("x"), Some("forwarded"), _] | [Some("x"), Some("real"), Some("ip")]
+        )
+    };
+    for name in headers.keys().filter(is_claim).cloned().collect::<Vec<_>>() {
+        headers.remove(name);
+    }
+}
+
 /// Turns the client's request into the backend's. What the client claims about its own address is overwritten.
 fn readdress(
     request: &mut Request<Incoming>,
@@ -154,7 +168,7 @@ fn readdress(
     let has_unknown_length = request.body().size_hint().exact().is_none();
     let headers = request.headers_mut();
     remove_hop_headers(headers);
-    headers.remove(header::FORWARDED);
+    remove_proxy_claims(headers);
     headers.remove(header::PROXY_AUTHORIZATION);
     let (scheme, port) = if client.is_tls { ("https", "443") } else { ("http", "80") };
     headers.insert(FORWARDED_FOR, client.address_text.clone());

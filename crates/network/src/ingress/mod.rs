@@ -28,6 +28,9 @@ use crate::services::{BALANCERS, Services, choose, endpoints, is_balanced, proto
 use crate::silence::Silent;
 
 pub const PROGRAM: &str = "skeg-ingress";
+/// The group that the process runs as, by which rules know its connections. Marking them would take a capability.
+/// Neither distributions nor systemd hand this number out.
+pub const GROUP: u32 = 65523;
 pub const CONTROLLER: &str = "skeg.dev/ingress";
 pub const CLASS: &str = "skeg";
 pub const PORTS: [u16; 2] = [80, 443];

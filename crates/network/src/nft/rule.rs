@@ -1,6 +1,6 @@
 //! Rules as the kernel's expressions. The numbers are those of `linux/netfilter/nf_tables.h`.
 
-use std::net::SocketAddrV4;
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
@@ -87,8 +87,23 @@ impl Rule {
         self.mask_and_flip(bits.to_ne_bytes(), [0; 4]).compare(UNEQUAL, &[0; 4])
     }
 
+    fn masked(self, field: Field, mask: Ipv4Addr) -> Self {
+        self.load(&[field]).mask_and_flip(mask.octets(), [0; 4])
+    }
+
     fn range(self, field: Field, range: Ipv4Net, operator: u32) -> Self {
-        self.load(&[field]).mask_and_flip(range.netmask().octets(), [0; 4]).compare(operator, &range.network().octets())
+        self.masked(field, range.netmask()).compare(operator, &range.network().octets())
+    }
+
+    /// The address is the lowest of some part of `whole` that is as large as `part`.
+    pub fn starts_a_part(self, field: Field, whole: Ipv4Net, part: Ipv4Net) -> Self {
+        self.masked(field, whole.netmask() | part.hostmask()).compare(EQUAL, &whole.network().octets())
+    }
+
+    /// A process of this host, in this group, opened the socket.
+    pub fn sent_by_group(self, group: u32) -> Self {
+        const SOCKET_GROUP: u32 = 11;
+        self.meta(REGISTER, SOCKET_GROUP).compare(EQUAL, &group.to_ne_bytes())
     }
 
     pub fn within(self, field: Field, range: impl Into<Ipv4Net>) -> Self {
@@ -212,6 +227,10 @@ impl Rule {
     /// Matches a marked packet and clears the mark, which a tunnel's outer packet would inherit.
     pub fn take_masquerade_mark(self) -> Self {
         self.meta(REGISTER, META_MARK).has_any_bit(MASQUERADE_MARK).set_mark_bit(0)
+    }
+
+    pub fn rewrite_source(self, to: Ipv4Addr) -> Self {
+        self.constant(REGISTER, &to.octets()).then("nat", |w| w.big32(1, 0).big32(2, 2).big32(3, REGISTER))
     }
 
     pub fn masquerade(self) -> Self {

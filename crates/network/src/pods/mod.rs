@@ -130,6 +130,7 @@ impl PodNetwork {
         if self.range() != Some(range) {
             self.0.wiring.adopt(range)?;
             self.0.range.send_replace(Some(range));
+            self.0.policy_work.extend([Subject::Everything]);
             std::fs::write(self.0.config.state_dir.join(RANGE_FILE), range.to_string()).during("save the pod range")?;
         }
         Ok(())

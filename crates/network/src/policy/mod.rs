@@ -4,7 +4,7 @@ mod rules;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rules::{Member, Policy};
+use rules::{IngressPeer, Member, Policy};
 use skeg_api::core::{Namespace, Pod};
 use skeg_api::networking::NetworkPolicy;
 use skeg_api::{MapOf, Object, Text};
@@ -91,8 +91,12 @@ impl Enforcer {
                 }
             }
         }
+        let (config, system_labels) = (self.network.config(), self.namespace_labels("kube-system"));
+        // CNI plugins may give a pod the address that the ingress would use, or not route it.
+        let own_range = self.network.range().filter(|_| config.cni.is_none());
+        let ingress = own_range.map(|range| IngressPeer::new(config.ranges.pods, range, system_labels.clone()));
         if changed.first().is_some_and(|first| !matches!(first, Subject::Pod(_))) {
-            let standing = if self.compiled.is_empty() { Vec::new() } else { rules::standing_rules() };
+            let standing = if self.compiled.is_empty() { Vec::new() } else { rules::standing_rules(ingress.as_ref()) };
             self.table.set(Subject::Everything, standing);
             pods.extend(self.pods.keys().into_iter().chain(self.network.attached_keys()));
             // A pod that has just gone may still have a place in a set that goes now.
@@ -102,10 +106,13 @@ impl Enforcer {
                     .filter_map(|owner| if let Subject::Pod(key) = owner { Some(key.clone()) } else { None }),
             );
         }
-        let dns = rules::dns_server(self.network.config().ranges.dns_address(), self.namespace_labels("kube-system"));
+        let dns = rules::dns_server(config.ranges.dns_address(), system_labels);
         for key in pods {
             let members = self.members(&key);
-            let items = members.iter().flat_map(|pod| rules::pod_items(pod, self.compiled.values(), &dns)).collect();
+            let items = members
+                .iter()
+                .flat_map(|pod| rules::pod_items(pod, self.compiled.values(), &dns, ingress.as_ref()))
+                .collect();
             self.table.set(Subject::Pod(key), items);
         }
         self.table.commit_after(was_disturbed)

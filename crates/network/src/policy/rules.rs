@@ -13,6 +13,7 @@ use smol_str::{SmolStr, format_smolstr};
 
 use crate::config::Protocol;
 use crate::host::DNS_PORT;
+use crate::ingress;
 use crate::nft::{Base, Field, Holds, Hook, Item, Rule, Tuple, Type, Verdict};
 use crate::services::port_number;
 
@@ -61,13 +62,47 @@ pub struct Policy {
     sections: Vec<(Direction, Vec<Clause>)>,
 }
 
-pub fn standing_rules() -> Vec<Item> {
-    let check = |direction: Direction| {
+/// The built-in ingress, which policies see as a pod in `kube-system`. It reaches pods from the lowest address of its
+/// node's range, which no pod has, so every node can tell it from a host's other programs.
+pub struct IngressPeer {
+    member: Member,
+    pods: Ipv4Net,
+    is_sender: Rule,
+}
+
+impl IngressPeer {
+    pub fn new(pods: Ipv4Net, own_range: Ipv4Net, namespace_labels: MapOf<Text>) -> Self {
+        let member = system_pod(ingress::PROGRAM, own_range.network(), namespace_labels);
+        Self { member, pods, is_sender: Rule::new().starts_a_part(Field::Source, pods, own_range) }
+    }
+
+    fn chains(&self) -> [Item; 2] {
+        let rewrite = Rule::new()
+            .sent_by_group(ingress::GROUP)
+            .within(Field::Destination, self.pods)
+            .link_is_not(Field::OutLink, "lo")
+            .rewrite_source(self.member.address);
+        // Its packets for this node's pods are not forwarded, so they are checked here, once they have that address.
+        let checks = check(Direction::Ingress, Rule::new().within(Field::Source, self.member.address));
         [
-            Rule::new().established().verdict(Verdict::Accept),
-            Rule::new().verdict_from(&[direction.sides().0], direction.name()),
+            Item::base_chain("ingress-address", Base::Nat(Hook::Postrouting, 99), [rewrite]),
+            Item::base_chain("from-ingress", Base::Filter(Hook::Postrouting, 110), checks),
         ]
-    };
+    }
+
+    fn rules(&self, policy: &Policy, clauses: &[Clause]) -> Vec<Rule> {
+        let selecting = clauses.iter().filter(|clause| clause.selects(&policy.namespace, &self.member));
+        selecting.map(|clause| self.is_sender.clone().verdict(clause.allow())).collect()
+    }
+}
+
+/// Sends each new connection that `which` matches to the chain of its pod, if that is isolated.
+fn check(direction: Direction, which: Rule) -> [Rule; 2] {
+    [Rule::new().established().verdict(Verdict::Accept), which.verdict_from(&[direction.sides().0], direction.name())]
+}
+
+pub fn standing_rules(ingress: Option<&IngressPeer>) -> Vec<Item> {
+    let check = |direction| check(direction, Rule::new());
     // An accept ends only its own base chain, so a packet must pass both. The host may always reach its own pods.
     let chains = [
         Item::base_chain("to-host", Base::Filter(Hook::Input, -2), check(Direction::Egress)),
@@ -78,6 +113,7 @@ pub fn standing_rules() -> Vec<Item> {
         .map(|direction| Item::set(direction.name(), &[Type::Address], Holds::Verdicts))
         .into_iter()
         .chain(chains)
+        .chain(ingress.into_iter().flat_map(IngressPeer::chains))
         .collect()
 }
 
@@ -143,6 +179,11 @@ impl Clause {
         pod.ports.iter().filter(is_named).filter_map(numbered).collect()
     }
 
+    /// What becomes of a connection with one of its peers.
+    fn allow(&self) -> Verdict {
+        if self.ports.is_empty() { Verdict::Accept } else { Verdict::Jump(self.name.clone()) }
+    }
+
     /// Adds its sets and chains, and returns the rules that lead to them.
     fn compile(&self, peer_side: Field, items: &mut Vec<Item>) -> Vec<Rule> {
         let by_number = self.ports.iter().filter_map(|port| Some(Rule::new().ports(protocol_of(port), numbers(port)?)));
@@ -151,12 +192,10 @@ impl Clause {
             items.push(Item::set(self.named_port_set(), &[Type::Address, Type::Protocol, Type::Port], Holds::Keys));
             ports.push(Rule::new().in_set(&[Field::Destination, Field::Protocol, Field::Port], &self.named_port_set()));
         }
-        let allow = if ports.is_empty() {
-            Verdict::Accept
-        } else {
+        if !ports.is_empty() {
             items.push(Item::chain(self.name.clone(), ports.into_iter().map(|rule| rule.verdict(Verdict::Accept))));
-            Verdict::Jump(self.name.clone())
-        };
+        }
+        let allow = self.allow();
         let mut rules = Vec::from_iter(self.peers.is_empty().then(|| Rule::new().verdict(allow.clone())));
         if !self.selectors.is_empty() {
             items.push(Item::set(self.peer_set(), &[Type::Address], Holds::Keys));
@@ -205,12 +244,18 @@ impl Policy {
     }
 }
 
+fn system_pod(app: &str, address: Ipv4Addr, namespace_labels: MapOf<Text>) -> Member {
+    let labels = [("k8s-app", app)].into_iter().collect();
+    Member { namespace: "kube-system".into(), namespace_labels, labels, address, ports: Vec::new(), is_local: false }
+}
+
 /// The node's DNS server is no pod, but policies are written for one: `k8s-app: kube-dns` in `kube-system`.
 pub fn dns_server(address: Ipv4Addr, namespace_labels: MapOf<Text>) -> Member {
     let port = |name, protocol| ContainerPort::new().with_name(name).with_protocol(protocol).with_container_port(53);
-    let (labels, ports) =
-        ([("k8s-app", "kube-dns")].into_iter().collect(), vec![port("dns", "UDP"), port("dns-tcp", "TCP")]);
-    Member { namespace: "kube-system".into(), namespace_labels, labels, address, ports, is_local: false }
+    Member {
+        ports: vec![port("dns", "UDP"), port("dns-tcp", "TCP")],
+        ..system_pod("kube-dns", address, namespace_labels)
+    }
 }
 
 fn dns_rules(policy: &Policy, clauses: &[Clause], dns: &Member) -> impl Iterator<Item = Rule> {
@@ -230,7 +275,12 @@ fn dns_rules(policy: &Policy, clauses: &[Clause], dns: &Member) -> impl Iterator
     })
 }
 
-pub fn pod_items<'a>(pod: &Member, policies: impl Iterator<Item = &'a Policy>, dns: &Member) -> Vec<Item> {
+pub fn pod_items<'a>(
+    pod: &Member,
+    policies: impl Iterator<Item = &'a Policy>,
+    dns: &Member,
+    ingress: Option<&IngressPeer>,
+) -> Vec<Item> {
     let (mut items, mut checks) = (Vec::new(), [Vec::new(), Vec::new()]);
     let address = Tuple::of(pod.address);
     for policy in policies {
@@ -252,8 +302,9 @@ pub fn pod_items<'a>(pod: &Member, policies: impl Iterator<Item = &'a Policy>, d
             if is_subject {
                 let checks = &mut checks[*direction as usize];
                 checks.push(Rule::new().verdict(Verdict::Jump(policy.chain(*direction))));
-                if *direction == Direction::Egress {
-                    checks.extend(dns_rules(policy, clauses, dns));
+                match direction {
+                    Direction::Ingress => checks.extend(ingress.iter().flat_map(|peer| peer.rules(policy, clauses))),
+                    Direction::Egress => checks.extend(dns_rules(policy, clauses, dns)),
                 }
             }
         }

@@ -52,7 +52,11 @@ fn routes_by_host_and_path_honours_annotations_and_outlives_the_agent() {
     eventually_is("1", || curl(&cluster, "http://shop.test/version"));
     eventually_is(&node.address, || cluster.field("ingress plain", "{.status.loadBalancer.ingress[*].ip}"));
     assert_eq!(status(&cluster, "http://other.test/").unwrap(), "404");
-    let seen = curl(&cluster, "-H X-Forwarded-For:1.2.3.4 -d hello http://shop.test/request?q=1").unwrap();
+    let claims =
+        ["X-Forwarded-For", "X-Forwarded-Prefix", "X_Forwarded_For", "X-Forwarded_User", "X_Real_IP", "Forwarded"];
+    let claims = claims.map(|name| format!("-H {name}:forged")).join(" ");
+    let seen = curl(&cluster, &format!("{claims} -H X-Other:kept -d hello http://shop.test/request?q=1")).unwrap();
+    assert!(seen.contains("x-other: kept") && !seen.contains("forged"), "{seen}");
     for wanted in ["POST /request?q=1 ", "host: shop.test", &format!("x-forwarded-for: {GATEWAY}\n"), "body: 5"] {
         assert!(seen.contains(wanted), "{seen}");
     }
@@ -130,6 +134,42 @@ fn a_joined_node_serves_tls_and_http2_and_reloads_the_certificate() {
             .is_ok()
     };
     assert_eq!([may_read("shop"), may_read("other")], [true, false]);
+}
+
+#[test]
+fn policies_treat_the_ingress_alike_on_every_node() {
+    let cluster = Cluster::with_nodes(2);
+    let admit = |rules: &str| {
+        cluster.apply(&format!(
+            "apiVersion: networking.k8s.io/v1\nkind: NetworkPolicy\nmetadata: {{name: web}}
+spec: {{podSelector: {{}}, policyTypes: [Ingress], ingress: [{rules}]}}"
+        ))
+    };
+    let expect = |wanted| {
+        for node in &cluster.hosts {
+            eventually_is(wanted, || {
+                let url = format!("http://{}/version", node.address);
+                let flags = "--silent --noproxy * --max-time 20 -o /dev/null -w %{http_code} -H Host:shop.test";
+                output(Command::new("curl").args(flags.split(' ')).arg(url), "")
+            });
+        }
+    };
+    let system = "namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: kube-system}}";
+    let from = |app, port| {
+        format!("{{from: [{{{system}, podSelector: {{matchLabels: {{k8s-app: {app}}}}}}}], ports: [{{port: {port}}}]}}")
+    };
+    admit(&format!("{}, {}", from("kube-dns", "8080"), from("skeg-ingress", "81")));
+    cluster.apply(&web("web", 1));
+    cluster.await_rollout("deployment/web");
+    ingress(&cluster, "plain", "shop.test/*=web:80", &["proxy-connect-timeout=1"]);
+    expect("504");
+    admit(&from("skeg-ingress", "8080"));
+    expect("200");
+
+    // The other programs of the pod's own node still reach it, and those of the other node gain nothing.
+    let address = cluster.field("pods", "{.items[0].status.podIP}").unwrap();
+    let reach = format!("curl -sf --noproxy '*' --max-time 1 http://{address}:8080/version");
+    assert_eq!(cluster.hosts.iter().filter(|node| node.try_run(&reach).is_ok()).count(), 1);
 }
 
 #[test]
