@@ -1,13 +1,18 @@
 //! File operations whose errors name the path.
 
+use std::ffi::CStr;
 use std::fs::{self, DirBuilder};
 use std::io::{self, ErrorKind};
+use std::os::fd::BorrowedFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
+use rustix::fs::{AtFlags, CWD, FileType, StatxAttributes, StatxFlags, makedev, statx, unlinkat};
+use rustix::io::Errno;
 use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_change, unmount};
+
+use crate::walk::walk;
 
 /// Whether `name` is safe as a single component of a path.
 pub fn is_plain_name(name: &str) -> bool {
@@ -74,15 +79,23 @@ pub(crate) fn mount_shared_tmpfs(path: &Path) -> Result<()> {
 
 /// Removes a file or tree. Whatever is mounted in it is detached first, so nothing outside it is touched.
 pub fn remove_tree(path: &Path) -> Result<()> {
-    let remove = || -> io::Result<()> {
-        detach_mounts(path)?;
-        match if_present(fs::symlink_metadata(path))? {
-            Some(found) if found.is_dir() => if_present(fs::remove_dir_all(path)).map(drop),
-            Some(_) => fs::remove_file(path),
-            None => Ok(()),
+    detach_mounts(path).and_then(|()| remove_all(path)).with_context(|| format!("removing {}", path.display()))
+}
+
+/// Removes a file, or a tree that holds no mounts, if it exists. `fs::remove_dir_all` overflows the stack on a deep one.
+pub fn remove_all(path: &Path) -> io::Result<()> {
+    match if_present(fs::symlink_metadata(path))? {
+        Some(found) if found.is_dir() => {
+            let unlink_unless_folder = |dir: BorrowedFd, name: &CStr| match unlinkat(dir, name, AtFlags::empty()) {
+                Err(Errno::ISDIR) => Ok(true),
+                other => other.map(|()| false),
+            };
+            walk(path, unlink_unless_folder, |dir, name| unlinkat(dir, name, AtFlags::REMOVEDIR))?;
+            if_present(fs::remove_dir(path)).map(drop)
         }
-    };
-    remove().with_context(|| format!("removing {}", path.display()))
+        Some(_) => fs::remove_file(path),
+        None => Ok(()),
+    }
 }
 
 fn detach_mounts(tree: &Path) -> io::Result<()> {
@@ -126,16 +139,19 @@ impl Changes {
 /// The bytes and inodes that a tree takes on its own filesystem. Files that vanish meanwhile are skipped.
 pub fn disk_usage(root: &Path) -> (u64, u64) {
     let Ok(top) = fs::symlink_metadata(root) else { return (0, 0) };
-    let (mut bytes, mut inodes, mut pending) = (top.blocks() * 512, 1, vec![root.to_owned()]);
-    while let Some(dir) = pending.pop() {
-        for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
-            let Some(found) = entry.metadata().ok().filter(|found| found.dev() == top.dev()) else { continue };
-            inodes += 1;
-            bytes += found.blocks() * 512 / if found.is_dir() { 1 } else { found.nlink().max(1) };
-            if found.is_dir() {
-                pending.push(entry.path());
-            }
+    let (mut bytes, mut inodes) = (top.blocks() * 512, 1);
+    let count = |dir: BorrowedFd, name: &CStr| {
+        let found = statx(dir, name, AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT, StatxFlags::BASIC_STATS)?;
+        if makedev(found.stx_dev_major, found.stx_dev_minor) != top.dev() {
+            return Ok(false);
         }
+        let is_dir = FileType::from_raw_mode(found.stx_mode.into()).is_dir();
+        inodes += 1;
+        bytes += found.stx_blocks * 512 / if is_dir { 1 } else { found.stx_nlink.max(1).into() };
+        Ok(is_dir)
+    };
+    if let Err(error) = walk(root, count, |_, _| Ok(())) {
+        tracing::warn!("only part of {} counts toward storage limits, as reading it failed: {error}", root.display());
     }
     (bytes, inodes)
 }

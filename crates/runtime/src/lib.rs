@@ -15,6 +15,7 @@ pub mod seccomp;
 mod spec;
 mod supervisor;
 mod sys;
+mod walk;
 mod wire;
 
 use std::path::{Path, PathBuf};

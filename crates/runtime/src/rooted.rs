@@ -9,7 +9,8 @@ use std::path::Path;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, ResolveFlags, chmodat, mkdirat, mknodat, openat2, readlinkat};
 use rustix::io::Errno;
 
-const MAX_LINKS: u32 = 40;
+/// Bounds the recursion of one `ensure`, which takes a step for each missing name and each dangling link.
+const MAX_STEPS: u32 = 512;
 
 #[derive(Clone, Copy)]
 pub struct Root<'a> {
@@ -36,6 +37,17 @@ impl<'a> Root<'a> {
         Ok(Self { dir, resolve: ResolveFlags::BENEATH, new_dir_mode })
     }
 
+    /// Refuses any path that goes through a symlink.
+    pub fn without_links(self) -> Self {
+        Self { resolve: self.resolve | ResolveFlags::NO_SYMLINKS, ..self }
+    }
+
+    /// Whether `place` is the root itself, which `..` and links give many names.
+    pub fn is_top(self, place: BorrowedFd) -> rustix::io::Result<bool> {
+        let (top, place) = (rustix::fs::fstat(self.dir)?, rustix::fs::fstat(place)?);
+        Ok((top.st_dev, top.st_ino) == (place.st_dev, place.st_ino))
+    }
+
     pub fn open(self, path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
         let path = if path.as_os_str().is_empty() { Path::new(".") } else { path };
         let resolve = self.resolve | ResolveFlags::NO_MAGICLINKS;
@@ -46,16 +58,17 @@ impl<'a> Root<'a> {
 
     /// Opens `path` as a location, first creating it and its parents if missing.
     pub fn ensure(self, path: &Path, kind: Kind) -> rustix::io::Result<OwnedFd> {
-        self.ensure_within(path, kind, &mut { MAX_LINKS })
+        self.ensure_within(path, kind, &mut { MAX_STEPS })
     }
 
-    fn ensure_within(self, path: &Path, kind: Kind, links_left: &mut u32) -> rustix::io::Result<OwnedFd> {
+    fn ensure_within(self, path: &Path, kind: Kind, steps_left: &mut u32) -> rustix::io::Result<OwnedFd> {
         match self.open(path, OFlags::PATH) {
             Err(Errno::NOENT) => {}
             found => return found,
         }
+        *steps_left = steps_left.checked_sub(1).ok_or(Errno::LOOP)?;
         let parent_path = path.parent().ok_or(Errno::NOENT)?;
-        let parent = self.ensure_within(parent_path, Kind::Dir, links_left)?;
+        let parent = self.ensure_within(parent_path, Kind::Dir, steps_left)?;
         let Some(name) = path.file_name() else { return self.open(path, OFlags::PATH) };
         let created = match kind {
             Kind::Dir => mkdirat(&parent, name, self.new_dir_mode),
@@ -65,9 +78,8 @@ impl<'a> Root<'a> {
             Err(Errno::EXIST) => {
                 // A dangling symlink: create what it points at.
                 if let Ok(target) = readlinkat(&parent, name, Vec::new()) {
-                    *links_left = links_left.checked_sub(1).ok_or(Errno::LOOP)?;
                     let target = parent_path.join(OsStr::from_bytes(target.as_bytes()));
-                    return self.ensure_within(&target, kind, links_left);
+                    return self.ensure_within(&target, kind, steps_left);
                 }
             }
             Ok(()) if kind == Kind::Dir => {
@@ -89,6 +101,26 @@ mod tests {
     use std::os::unix::fs::symlink;
 
     use super::*;
+
+    #[test]
+    fn a_chain_of_long_dangling_links_is_refused() {
+        let outer = tempfile::tempdir().unwrap();
+        for link in 0..39 {
+            symlink(format!("/{}{}", link + 1, "/d".repeat(1900)), outer.path().join(link.to_string())).unwrap();
+        }
+        let dir = File::open(outer.path()).unwrap();
+        assert_eq!(Root::chroot(dir.as_fd()).ensure(Path::new("0/x"), Kind::Dir).unwrap_err(), Errno::LOOP);
+    }
+
+    #[test]
+    fn the_top_is_known_by_any_name() {
+        let outer = tempfile::tempdir().unwrap();
+        symlink("/", outer.path().join("link")).unwrap();
+        let dir = File::open(outer.path()).unwrap();
+        let root = Root::chroot(dir.as_fd());
+        let is_top = |path| root.is_top(root.ensure(Path::new(path), Kind::Dir).unwrap().as_fd()).unwrap();
+        assert_eq!(["/", "/..", "/link", "/a/..", "/a"].map(is_top), [true, true, true, true, false]);
+    }
 
     #[test]
     fn links_resolve_inside_a_chroot_and_are_refused_beneath() {

@@ -120,6 +120,8 @@ pub struct Mount {
     pub target: PathBuf,
     pub read_only: bool,
     pub recursive_read_only: bool,
+    /// The node writes this volume for the pod alone, so mount points may be made in it though it is read-only.
+    pub projected: bool,
     pub propagation: Propagation,
 }
 

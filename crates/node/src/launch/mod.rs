@@ -148,6 +148,7 @@ fn volume_mount(place: &Place, mount: &VolumeMount, expanded_sub_path: &str) -> 
         target: Path::new("/").join(mount.mount_path()),
         read_only: mount.read_only() || volume.read_only,
         recursive_read_only: matches!(mount.recursive_read_only(), Some("Enabled" | "IfPossible")),
+        projected: volume.projected,
         propagation: match mount.mount_propagation() {
             Some("HostToContainer") => Propagation::HostToContainer,
             Some("Bidirectional") => Propagation::Bidirectional,

@@ -81,7 +81,7 @@ pub fn write(dir: &Path, payload: &Payload, group: Option<u32>) -> Result<()> {
         if path.is_symlink() {
             fs::remove_file(path)?;
         } else if is_version {
-            fs::remove_dir_all(path)?;
+            files::remove_all(&path)?;
         }
     }
     Ok(())

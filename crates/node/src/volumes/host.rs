@@ -76,7 +76,7 @@ pub async fn claimed(place: &Place, pod: &Pod, name: &str, read_only: bool, must
         }
         _ => bail!("the volume {} is neither local nor hostPath, and this node has no other driver", volume.name()),
     };
-    Ok(Location { path, read_only })
+    Ok(Location { path, read_only, projected: false })
 }
 
 fn give_to_group(root: &Path, group: u32, trusts_root: bool) -> Result<()> {

@@ -24,6 +24,7 @@ const FOLDER: &str = "volumes";
 pub struct Location {
     pub path: PathBuf,
     pub read_only: bool,
+    pub projected: bool,
 }
 
 #[derive(Default)]
@@ -75,7 +76,7 @@ impl Volumes {
         for volume in pod.spec().volumes().iter().filter(|volume| projected::sources(volume).is_some()) {
             let path = own_dir(&place.sandbox, volume);
             if atomic::is_written(&path) {
-                self.locations.lock().insert(volume.name().into(), Location { path, read_only: true });
+                self.locations.lock().insert(volume.name().into(), Location { path, read_only: true, projected: true });
             }
         }
     }
@@ -105,7 +106,7 @@ impl Volumes {
     async fn set_up(&self, place: &Place, pod: &Pod, volume: &Volume) -> Result<Location> {
         ensure!(files::is_plain_name(volume.name()), "that is not a volume's name");
         if let Some(path) = self.project(place, pod, volume).await? {
-            return Ok(Location { path, read_only: true });
+            return Ok(Location { path, read_only: true, projected: true });
         }
         if let Some(empty) = volume.empty_dir() {
             let path = own_dir(&place.sandbox, volume);
@@ -123,10 +124,10 @@ impl Volumes {
                 other => bail!("the medium {other} is not supported"),
             }
             make_shared_dir(&path, if empty.medium().is_empty() { 0o777 } else { 0o1777 }, fs_group(pod))?;
-            return Ok(Location { path, read_only: false });
+            return Ok(Location { path, read_only: false, projected: false });
         }
         match (volume.host_path(), pod.claim_for(volume)) {
-            (Some(source), _) => Ok(Location { path: host::checked_path(source)?, read_only: false }),
+            (Some(source), _) => Ok(Location { path: host::checked_path(source)?, read_only: false, projected: false }),
             (_, Some(claim)) => {
                 let read_only = volume.persistent_volume_claim().is_some_and(|source| source.read_only());
                 host::claimed(place, pod, &claim, read_only, volume.ephemeral().is_some()).await

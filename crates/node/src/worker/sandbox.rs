@@ -115,9 +115,7 @@ pub async fn remove(runtime: &Runtime, uid: &str) -> Result<()> {
     let remove_logs = move || {
         sandbox.runs()?.iter().try_for_each(|run| logs::remove(&run.identity))?;
         let mut dirs = files::names_in(Path::new(logs::POD_LOGS))?.into_iter().filter(|name| name.ends_with(&suffix));
-        dirs.try_for_each(|name| {
-            files::if_present(std::fs::remove_dir_all(Path::new(logs::POD_LOGS).join(name))).map(drop)
-        })?;
+        dirs.try_for_each(|name| files::remove_all(&Path::new(logs::POD_LOGS).join(name)))?;
         Ok(())
     };
     blocking(remove_logs).await.context("removing logs")?;

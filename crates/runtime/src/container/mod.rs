@@ -22,9 +22,10 @@ use serde::{Deserialize, Serialize};
 pub use names::{capability_mask, signal_number};
 pub use process::apparmor_enabled;
 pub(crate) use process::{adjust_oom_score, become_idle_init};
+pub(crate) use user::Account;
 
 use crate::sys::{self, Child};
-use crate::{Cgroup, ContainerSpec, Process, User, wire};
+use crate::{Cgroup, ContainerSpec, Process, wire};
 
 /// The supervisor waits for a launch, which a hung filesystem or a SIGSTOP from the container could stall for ever.
 const LAUNCH_PATIENCE: Duration = Duration::from_secs(30);
@@ -54,13 +55,13 @@ pub(crate) enum Pids<'a> {
 enum Report {
     Forked(i32),
     /// Comes with the terminal's master side, if there is one.
-    Ready(User),
+    Ready(Account),
     Failed(String),
 }
 
 pub(crate) struct Started {
     pub child: Child,
-    pub user: User,
+    pub account: Account,
     pub stdin: Option<OwnedFd>,
     pub stdout: OwnedFd,
     pub stderr: Option<OwnedFd>,
@@ -93,7 +94,8 @@ pub(crate) fn start(spec: &ContainerSpec, dir: &Path, cgroup: &Cgroup, shared: &
                     sys::unshare(UnshareFlags::NEWCGROUP).context("creating a cgroup namespace")?;
                 }
                 rootfs::enter(spec, dir, cgroup, shared)?;
-                process::exec(&spec.process, &spec.process.args, launch, shared.users.as_ref())
+                let account = user::resolve(&spec.process)?;
+                process::exec(&spec.process, &account, &spec.process.args, launch, shared.users.as_ref())
             })
         };
         let birthplace = cgroup.birthplace()?;
@@ -121,6 +123,7 @@ pub(crate) fn exec(
     command: &Command,
     container: BorrowedFd,
     process: &Process,
+    account: &Account,
     cgroup: &Cgroup,
     shared: &Shared,
 ) -> Result<Started> {
@@ -137,7 +140,8 @@ pub(crate) fn exec(
                 keep.extend(launch.streams.iter().flatten().map(OwnedFd::as_fd));
                 keep.extend(shared.users.as_ref().map(|users| users.fd.as_fd()));
                 sys::close_all_but(&keep)?;
-                let run = || launch.attempt(|| process::exec(process, command.args, launch, shared.users.as_ref()));
+                let run =
+                    || launch.attempt(|| process::exec(process, account, command.args, launch, shared.users.as_ref()));
                 let child = sys::fork(libc::CLONE_PARENT, None, run).context("forking")?;
                 wire::send(&launch.report, &Report::Forked(child.pid.as_raw_pid()), &[])?;
                 sys::exit(0)
@@ -166,11 +170,11 @@ fn launch(stdin: bool, tty: bool, fork: impl FnOnce(&Launch) -> Result<Child>) -
                     let pid = Pid::from_raw(pid).context("the child sent no PID")?;
                     reap(&std::mem::replace(&mut child, Child { pid, pidfd: pidfd_open(pid, PidfdFlags::empty())? }))?;
                 }
-                Report::Ready(user) => {
+                Report::Ready(account) => {
                     if let Some(master) = fds.pop() {
                         (input, output) = (Some(master.try_clone()?), Some(master));
                     }
-                    outcome = Ok(user);
+                    outcome = Ok(account);
                 }
                 Report::Failed(why) => outcome = Err(anyhow!(why)),
             }
@@ -178,7 +182,7 @@ fn launch(stdin: bool, tty: bool, fork: impl FnOnce(&Launch) -> Result<Child>) -
         Ok((outcome?, output.take().context("no terminal came")?))
     };
     match follow() {
-        Ok((user, stdout)) => Ok(Started { child, user, stdin: input, stdout, stderr }),
+        Ok((account, stdout)) => Ok(Started { child, account, stdin: input, stdout, stderr }),
         Err(error) => kill(&child, libc::SIGKILL).and_then(|()| reap(&child)).and(Err(error)),
     }
 }

@@ -14,7 +14,7 @@ use rustix::io::Errno;
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
 use rustix::thread::{self, CapabilitySet, CapabilitySets, LinkNameSpaceType};
 
-use super::{Launch, Report, UserNamespace, rootfs, user};
+use super::{Account, Launch, Report, UserNamespace, rootfs};
 use crate::rooted::Root;
 use crate::{Process, User, files, sys, wire};
 
@@ -44,14 +44,15 @@ pub(super) fn prepare(process: &Process) -> Result<()> {
 
 pub(super) fn exec(
     process: &Process,
+    account: &Account,
     args: &[String],
     launch: &Launch,
     users: Option<&UserNamespace>,
 ) -> Result<Infallible> {
-    let (user, home) = user::resolve(process)?;
+    let Account { user, home } = account;
     rustix::process::setsid()?;
     let master = connect_streams(launch, user.uid.saturating_add(users.map_or(0, |users| users.first_host_id)))?;
-    wire::send(&launch.report, &Report::Ready(user.clone()), master.as_ref().map(OwnedFd::as_fd).as_slice())?;
+    wire::send(&launch.report, &Report::Ready(account.clone()), master.as_ref().map(OwnedFd::as_fd).as_slice())?;
     drop(master);
     if let Some(users) = users {
         thread::move_into_link_name_space(users.fd.as_fd(), Some(LinkNameSpaceType::User))
@@ -66,7 +67,7 @@ pub(super) fn exec(
 
     let mut env: Vec<(&str, &str)> = process.env.iter().map(|(name, value)| (name.as_str(), value.as_str())).collect();
     let terminal = launch.streams.is_none().then_some(("TERM", "xterm"));
-    for default in [("PATH", DEFAULT_PATH), ("HOME", &home)].into_iter().chain(terminal) {
+    for default in [("PATH", DEFAULT_PATH), ("HOME", home.as_str())].into_iter().chain(terminal) {
         if env.iter().all(|(name, _)| *name != default.0) {
             env.push(default);
         }
@@ -79,7 +80,7 @@ pub(super) fn exec(
         CString::new(format!("{name}={value}")).ok().with_context(|| format!("the variable {name} holds a NUL byte"))
     });
     let (args, env) = (args.collect::<Result<Vec<_>>>()?, env.collect::<Result<Vec<_>>>()?);
-    confine(process, &user)?;
+    confine(process, user)?;
     sys::execve(&program, &args, &env).with_context(|| format!("exec: {name:?}"))
 }
 

@@ -15,6 +15,7 @@ use rustix::mount::{
 };
 
 use super::{Shared, UserNamespace, system_mounts};
+use crate::image::implicit;
 use crate::rooted::{Kind, Root};
 use crate::sys::{self, MountChange};
 use crate::{Cgroup, ContainerSpec, Mount, Propagation};
@@ -38,16 +39,19 @@ pub(super) fn enter(spec: &ContainerSpec, dir: &Path, cgroup: &Cgroup, shared: &
     mount_overlay(spec, dir, shared)?;
     let root_dir = File::open(&shared.stage)?;
     let root = Root::chroot(root_dir.as_fd());
-    for path in spec.writable.iter().filter(|path| spec.read_only_root && path.parent().is_some()) {
+    implicit::inherit(&spec.layers, root).context("giving folders the owner and mode that lower layers set")?;
+    for path in spec.writable.iter().filter(|_| spec.read_only_root) {
         let dir = root.ensure(path, Kind::Dir).with_context(|| format!("creating {}", path.display()))?;
-        attach_at(clone_tree(dir.as_fd(), "")?.as_fd(), dir.as_fd())?;
+        if !root.is_top(dir.as_fd())? {
+            attach_at(clone_tree(dir.as_fd(), "")?.as_fd(), dir.as_fd())?;
+        }
     }
     system_mounts::mount_all(root, spec, cgroup, shared)?;
     for (volume, tree) in &volumes {
         attach(tree.as_fd(), root, &volume.target)?;
     }
-    // Only now, because a volume nested in another needs its mount point made there.
-    for (volume, tree) in volumes.iter().filter(|(volume, _)| volume.read_only) {
+    // Only now, because a volume nested in a projected one needs its mount point made there.
+    for (volume, tree) in volumes.iter().filter(|(volume, _)| volume.read_only && volume.projected) {
         sys::change_mount(tree.as_fd(), false, &READ_ONLY)
             .with_context(|| format!("making {} read-only", volume.target.display()))?;
     }
@@ -86,7 +90,15 @@ pub(super) fn attach_at(tree: BorrowedFd, place: BorrowedFd) -> rustix::io::Resu
 /// Mounts a detached tree at `target`, which is created if missing.
 pub(super) fn attach(tree: BorrowedFd, root: Root, target: &Path) -> Result<()> {
     let kind = if is_dir(tree)? { Kind::Dir } else { Kind::File };
-    let place = root.ensure(target, kind).with_context(|| format!("creating the mount point {}", target.display()))?;
+    let place = root.ensure(target, kind).map_err(|error| {
+        let hint = if error == Errno::ROFS { "; inside a read-only volume it must exist already" } else { "" };
+        anyhow::anyhow!("creating the mount point {}: {error}{hint}", target.display())
+    })?;
+    anyhow::ensure!(
+        !root.is_top(place.as_fd())?,
+        "mounting {}: that is the container's root; choose a path below it",
+        target.display()
+    );
     let mismatch = is_dir(place.as_fd())? != (kind == Kind::Dir);
     anyhow::ensure!(!mismatch, "mounting {}: one side is a file and the other a directory", target.display());
     attach_at(tree, place.as_fd()).with_context(|| format!("mounting {}", target.display()))
@@ -114,8 +126,9 @@ fn clone_volume(volume: &Mount, users: Option<&UserNamespace>) -> Result<OwnedFd
         Propagation::Bidirectional => libc::MS_SHARED,
     };
     sys::change_mount(tree.as_fd(), true, &MountChange { propagation, ..Default::default() })?;
-    if volume.read_only && volume.recursive_read_only {
-        sys::change_mount(tree.as_fd(), true, &READ_ONLY)?;
+    // Before anything is nested in it, or a mount point would be a way to create files there.
+    if volume.read_only && (volume.recursive_read_only || !volume.projected) {
+        sys::change_mount(tree.as_fd(), volume.recursive_read_only, &READ_ONLY).context("making it read-only")?;
     }
     users.map_or(Ok(()), |users| map_ids(tree.as_fd(), users))?;
     Ok(tree)

@@ -8,14 +8,21 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
 
 use crate::rooted::Root;
 use crate::{Process, User};
 
 const MAX_TABLE_BYTES: u64 = 16 << 20;
 
-/// The user, and their home folder. Call it once inside the container's root.
-pub fn resolve(process: &Process) -> Result<(User, String)> {
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Account {
+    pub user: User,
+    pub home: String,
+}
+
+/// Call it inside the container's root, and only before the container runs: afterwards it may rewrite the tables.
+pub fn resolve(process: &Process) -> Result<Account> {
     look_up(process, &read_table("/etc/passwd")?, &read_table("/etc/group")?)
 }
 
@@ -38,7 +45,7 @@ fn rows(table: &str) -> impl Iterator<Item = (&str, u32, Vec<&str>)> {
     })
 }
 
-fn look_up(process: &Process, passwd: &str, group: &str) -> Result<(User, String)> {
+fn look_up(process: &Process, passwd: &str, group: &str) -> Result<Account> {
     let wanted = if process.user.is_empty() { "0" } else { &process.user };
     let number = wanted.parse::<u32>().ok();
     let account = rows(passwd).find(|(name, id, _)| number.map_or(*name == wanted, |number| number == *id));
@@ -59,7 +66,8 @@ fn look_up(process: &Process, passwd: &str, group: &str) -> Result<(User, String
     groups.dedup();
     // To the kernel, the largest ID means "stay as you are", which here is root.
     ensure!(uid != u32::MAX && !groups.contains(&u32::MAX), "{} is not a valid user or group ID", u32::MAX);
-    Ok((User { uid, gid, groups }, field(2).filter(|home| !home.is_empty()).unwrap_or("/").to_owned()))
+    let home = field(2).filter(|home| !home.is_empty()).unwrap_or("/").to_owned();
+    Ok(Account { user: User { uid, gid, groups }, home })
 }
 
 #[cfg(test)]
@@ -69,7 +77,8 @@ mod tests {
     fn find(user: &str, group: &str, strict_groups: bool) -> Result<(u32, u32, Vec<u32>, String)> {
         let process = Process { user: user.into(), group: group.into(), strict_groups, ..Process::default() };
         let passwd = "root:x:0:0::/root:/bin/sh\nweb:x:33:34::/var/www:/bin/sh\n";
-        look_up(&process, passwd, "logs:x:50:other,web\n").map(|(user, home)| (user.uid, user.gid, user.groups, home))
+        look_up(&process, passwd, "logs:x:50:other,web\n")
+            .map(|Account { user, home }| (user.uid, user.gid, user.groups, home))
     }
 
     #[test]

@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 use super::manifest::{Configuration, Descriptor, MAX_DOCUMENT_BYTES, MAX_INDEX_DEPTH, Manifest};
 use super::store::Store;
-use super::{Digest, Image, Reference, layer};
+use super::{Digest, Image, Reference, entries, layer};
 
 /// One image of an archive.
 #[derive(Deserialize)]
@@ -37,9 +37,9 @@ fn normalize(path: &Path) -> PathBuf {
 
 impl Members {
     fn spool(source: impl Read, dir: &Path) -> Result<Self> {
-        let (mut members, mut links) = (HashMap::new(), Vec::new());
-        for (number, entry) in tar::Archive::new(layer::decompress(source)?).entries()?.enumerate() {
-            let mut entry = entry?;
+        let (mut members, mut links, mut number) = (HashMap::new(), Vec::new(), 0u64);
+        entries::for_each(layer::decompress(source)?, |entry| {
+            number += 1;
             let (name, kind) = (normalize(&entry.path()?), entry.header().entry_type());
             if let Some(target) = entry.link_name()? {
                 let base = if kind.is_symlink() { name.join("..") } else { PathBuf::new() };
@@ -47,11 +47,12 @@ impl Members {
             } else if kind.is_file() {
                 let path = dir.join(number.to_string());
                 let mut file = BufWriter::with_capacity(1 << 20, File::create(&path)?);
-                std::io::copy(&mut entry, &mut file)?;
+                std::io::copy(entry, &mut file)?;
                 file.flush()?;
                 members.insert(name, path);
             }
-        }
+            Ok(())
+        })?;
         for (name, target) in links {
             members.extend(members.get(&target).cloned().map(|file| (name, file)));
         }

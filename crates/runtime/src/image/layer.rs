@@ -12,12 +12,16 @@ use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Timespec, Timestamp
 use rustix::io::Errno;
 use tar::{Entry, EntryType};
 
+use super::entries::{self, shorten};
+use super::implicit;
 use super::reference::{Digest, Hashing};
+use crate::files;
 use crate::rooted::{Kind, Root};
 
 const BUFFER: usize = 256 << 10;
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";
+pub const OPAQUE_ATTRIBUTE: &str = "trusted.overlay.opaque";
 
 /// Undoes gzip or zstd. Registries mislabel layers and archives have no label, so the magic number decides.
 pub fn decompress<'a>(source: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
@@ -31,18 +35,23 @@ pub fn decompress<'a>(source: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> 
     })
 }
 
-/// Unpacks `blob` into the empty folder `dir`, and checks it against `diff_id`.
+/// Unpacks `blob` into the empty folder `dir`, and checks it against `diff_id`. Its implicit folders are listed beside it.
 pub fn unpack(blob: impl Read, diff_id: &Digest, dir: &Path) -> Result<()> {
     let mut plain = BufReader::with_capacity(BUFFER, Hashing::new(decompress(blob)?));
     let top = File::open(dir)?;
-    let mut unpacker = Unpacker { root: Root::chroot(top.as_fd()), dir, parent: None, dir_times: Vec::new() };
+    let mut unpacker = Unpacker {
+        root: Root::chroot(top.as_fd()),
+        dir,
+        parent: None,
+        dir_times: Vec::new(),
+        implicit: implicit::Folders::default(),
+    };
     let mut buffer = vec![0; BUFFER];
     if !plain.fill_buf()?.is_empty() {
-        for entry in tar::Archive::new(&mut plain).entries()? {
-            let mut entry = entry.context("reading the layer")?;
+        entries::for_each(&mut plain, |entry| {
             let path: PathBuf = entry.path()?.components().filter(|part| *part != Component::CurDir).collect();
-            unpacker.add(&path, &mut entry, &mut buffer).with_context(|| format!("unpacking {path:?}"))?;
-        }
+            unpacker.add(&path, entry, &mut buffer).with_context(|| format!("unpacking {}", shorten(&path)))
+        })?;
     }
     for (path, times) in &unpacker.dir_times {
         // A later entry may have replaced the folder.
@@ -50,6 +59,7 @@ pub fn unpack(blob: impl Read, diff_id: &Digest, dir: &Path) -> Result<()> {
             fs::futimens(dir, times)?;
         }
     }
+    unpacker.implicit.save(dir)?;
     plain.into_inner().verify(diff_id)
 }
 
@@ -60,6 +70,7 @@ struct Unpacker<'a> {
     parent: Option<(PathBuf, OwnedFd)>,
     /// Set last, because filling a folder changes its time.
     dir_times: Vec<(PathBuf, Timestamps)>,
+    implicit: implicit::Folders,
 }
 
 /// A path to `name` in `dir` that goes through no other name.
@@ -68,7 +79,7 @@ fn path_in(dir: &OwnedFd, name: &OsStr) -> PathBuf {
 }
 
 fn make_opaque(dir: &OwnedFd, name: &OsStr) -> Result<()> {
-    fs::lsetxattr(path_in(dir, name), "trusted.overlay.opaque", b"y", XattrFlags::empty())
+    fs::lsetxattr(path_in(dir, name), OPAQUE_ATTRIBUTE, b"y", XattrFlags::empty())
         .context("marking a folder as opaque; the data folder's filesystem needs extended attributes")
 }
 
@@ -84,7 +95,10 @@ impl Unpacker<'_> {
         let parent_path = path.parent().unwrap_or(Path::new(""));
         let parent = match self.parent.take() {
             Some((cached, parent)) if cached == parent_path => parent,
-            _ => self.root.ensure(parent_path, Kind::Dir)?,
+            _ => {
+                self.implicit.note_missing(self.root, parent_path);
+                self.root.ensure(parent_path, Kind::Dir)?
+            }
         };
         if name.as_bytes() == OPAQUE {
             make_opaque(&parent, OsStr::new("."))?;
@@ -128,7 +142,7 @@ impl Unpacker<'_> {
                 let was_dir = is_dir(parent, name)?;
                 match (was_dir, header.entry_type().is_dir()) {
                     (true, true) => return Ok(()),
-                    (true, false) => std::fs::remove_dir_all(path_in(parent, name))?,
+                    (true, false) => files::remove_all(&path_in(parent, name))?,
                     (false, _) => fs::unlinkat(parent, name, AtFlags::empty())?,
                 }
                 let made = make()?;
@@ -167,11 +181,12 @@ impl Unpacker<'_> {
                 match fs::lsetxattr(path_in(parent, name), key, extension.value_bytes(), XattrFlags::empty()) {
                     Ok(()) | Err(Errno::NOTSUP) => {}
                     Err(Errno::PERM) if key.starts_with("user.") => {}
-                    Err(error) => return Err(error).with_context(|| format!("setting the attribute {key}")),
+                    Err(error) => return Err(error).with_context(|| format!("setting the attribute {}", shorten(key))),
                 }
             }
         }
         if kind.is_dir() {
+            self.implicit.note_listed(path);
             self.dir_times.push((path.to_owned(), times));
             return Ok(());
         }

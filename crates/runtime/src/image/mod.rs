@@ -1,6 +1,8 @@
 //! Pulling, importing, listing and collecting images.
 
 mod archive;
+mod entries;
+pub(crate) mod implicit;
 mod layer;
 mod manifest;
 mod pull;

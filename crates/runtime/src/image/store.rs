@@ -41,6 +41,23 @@ pub struct Store {
     cache: Mutex<(Option<Version>, Index)>,
 }
 
+/// A folder that goes when this is dropped. Unlike a `TempDir`, it may hold a tree of any depth.
+pub struct Scratch(PathBuf);
+
+impl Scratch {
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        if let Err(error) = files::remove_all(&self.0) {
+            tracing::warn!("{} stays until images are next collected: {error}", self.0.display());
+        }
+    }
+}
+
 impl Store {
     pub fn open(dir: PathBuf) -> Result<Self> {
         for part in ["layers", "scratch"] {
@@ -93,8 +110,9 @@ impl Store {
         self.layer_dir(diff_id).exists()
     }
 
-    pub fn scratch(&self) -> Result<tempfile::TempDir> {
-        tempfile::tempdir_in(self.dir.join("scratch")).context("creating a folder in the image store")
+    pub fn scratch(&self) -> Result<Scratch> {
+        let dir = tempfile::tempdir_in(self.dir.join("scratch")).context("creating a folder in the image store")?;
+        Ok(Scratch(dir.keep()))
     }
 
     /// Unpacks a layer. It appears only if it is whole and its digests match.

@@ -39,7 +39,8 @@ fn tar(entries: &[(EntryType, &str, &[u8])]) -> Vec<u8> {
 }
 
 fn unpacked(dir: &Path, entries: &[(EntryType, &str, &[u8])]) -> Result<PathBuf> {
-    let (layer, root) = (tar(entries), tempfile::tempdir_in(dir)?.keep());
+    let (layer, root) = (tar(entries), tempfile::tempdir_in(dir)?.keep().join("files"));
+    std::fs::create_dir(&root)?;
     layer::unpack(layer.as_slice(), &Digest::of(&layer), &root).map(|_| root)
 }
 
@@ -73,12 +74,12 @@ fn no_entry_leaves_the_layer() {
     std::fs::write(&outside, "untouched").unwrap();
     let (parent, target) = (dir.path().to_str().unwrap().as_bytes(), outside.to_str().unwrap().as_bytes());
     let layers: [&[(EntryType, &str, &[u8])]; 6] = [
-        &[(Regular, "../outside", b"x")],
+        &[(Regular, "../../outside", b"x")],
         &[(Symlink, "door", parent), (Regular, "door/outside", b"x")],
-        &[(Symlink, "door", b".."), (Regular, "door/.wh.outside", b"")],
+        &[(Symlink, "door", b"../.."), (Regular, "door/.wh.outside", b"")],
         &[(Symlink, "door", target), (Regular, "door", b"x")],
-        &[(Link, "door", b"../outside"), (Regular, "door", b"x")],
-        &[(Directory, "..", b"")],
+        &[(Link, "door", b"../../outside"), (Regular, "door", b"x")],
+        &[(Directory, "../..", b"")],
     ];
     for entries in layers {
         let outcome = unpacked(dir.path(), entries);
@@ -86,6 +87,47 @@ fn no_entry_leaves_the_layer() {
         let owner = dir.path().metadata().unwrap().uid();
         assert_eq!((file.len(), file.nlink(), file.uid(), owner), (9, 1, 0, 0), "{entries:?} gave {outcome:?}");
     }
+}
+
+#[test]
+fn a_folder_that_a_layer_does_not_list_keeps_its_owner_and_mode() {
+    let dir = tempfile::tempdir().unwrap();
+    let layers: [&[(EntryType, &str, &[u8])]; 4] = [
+        &[(Directory, "tmp", b""), (Directory, "gone", b""), (Directory, "var/hidden", b""), (Directory, "own", b"")],
+        &[(Regular, "tmp/x", b""), (Regular, ".wh.gone", b""), (Regular, "var/.wh..wh..opq", b"")],
+        &[(Regular, "/tmp/y", b""), (Regular, "gone/x", b""), (Regular, "var/hidden/x", b""), (Regular, "new/x", b"")],
+        &[(Regular, "own/x", b""), (Directory, "own/", b"")],
+    ];
+    let layers = layers.map(|entries| unpacked(dir.path(), entries).unwrap());
+    std::os::unix::fs::chown(layers[3].join("own"), Some(8), None).unwrap();
+    // Stands in for the overlay.
+    let (merged, names) = (dir.path().join("merged"), ["tmp", "gone", "var/hidden", "new", "own"]);
+    names.iter().for_each(|name| std::fs::create_dir_all(merged.join(name)).unwrap());
+    let top = std::fs::File::open(&merged).unwrap();
+    implicit::inherit(&layers, crate::rooted::Root::chroot(std::os::fd::AsFd::as_fd(&top))).unwrap();
+    assert_eq!(names.map(|name| merged.join(name).metadata().unwrap().uid()), [7, 0, 0, 0, 0]);
+    assert_eq!(merged.join("tmp").metadata().unwrap().mode() & 0o7777, 0o4755);
+}
+
+#[test]
+fn oversized_names_and_records_are_refused_briefly_and_large_content_is_not() {
+    let dir = tempfile::tempdir().unwrap();
+    let (images, large) = (Images::open(dir.path(), Registries::default()).unwrap(), vec![b'a'; 2 << 20]);
+    for (kind, record, cause) in [
+        (EntryType::GNULongName, &large[..], "over 1 MiB"),
+        (EntryType::GNULongLink, &large[..], "over 1 MiB"),
+        (EntryType::XHeader, &large[..], "over 1 MiB"),
+        (EntryType::GNULongName, &large[..100_000], "over 4096 bytes"),
+    ] {
+        let entries = [(kind, "record", record), (Regular, "file", b"")];
+        let imported = images.import(tar(&entries).as_slice(), None, &|_, _| {});
+        for error in [unpacked(dir.path(), &entries).unwrap_err(), imported.unwrap_err()] {
+            let error = format!("{error:#}");
+            assert!(error.contains(cause) && error.len() < 500, "{error:.500}");
+        }
+    }
+    let entries = [(Regular, "read", &large[..]), (Regular, ".wh.skipped", &large[..]), (Regular, "last", b"")];
+    assert!(unpacked(dir.path(), &entries).unwrap().join("last").exists());
 }
 
 /// An index, a manifest, a configuration, a gzip layer and a zstd layer, by digest. The index comes first.

@@ -207,9 +207,10 @@ impl Supervisor {
                 }
             }
             Request::Exec { id, args, stdin, tty } => {
-                let Running { child, process, cgroup, .. } = &self.containers[self.find(&id)?];
+                let Running { child, process, account, cgroup, .. } = &self.containers[self.find(&id)?];
                 let (command, caller) = (Command { args: &args, stdin, tty }, Some(caller.try_clone()?));
-                let started = container::exec(&command, child.pidfd.as_fd(), process, cgroup, &self.sandbox.shared)?;
+                let started =
+                    container::exec(&command, child.pidfd.as_fd(), process, account, cgroup, &self.sandbox.shared)?;
                 self.commands.push(RunningCommand { child: started.child, caller });
                 let answer = Reply::Streams { stdin: started.stdin.is_some(), tty };
                 return Ok((
@@ -256,7 +257,7 @@ impl Supervisor {
         };
         match launch() {
             Ok(started) => {
-                run.user = Some(started.user.clone());
+                run.user = Some(started.account.user.clone());
                 self.containers.push(Running::new(spec, run.clone(), started, cgroup, log)?);
             }
             Err(error) => {

@@ -12,7 +12,7 @@ use rustix::io::{Errno, ioctl_fionbio};
 use rustix::net::SendFlags;
 use rustix::pipe::{PipeFlags, pipe_with};
 
-use crate::container::Started;
+use crate::container::{Account, Started};
 use crate::logs::{Channel, LogWriter};
 use crate::pod::{RECORD, read_or_end};
 use crate::sys::Child;
@@ -33,6 +33,8 @@ pub struct Running {
     pub run: Run,
     pub child: Child,
     pub process: Process,
+    /// As resolved at the start. Every command in the container runs as it.
+    pub account: Account,
     pub cgroup: Cgroup,
     pub followers: Vec<UnixStream>,
     stdin: Option<OwnedFd>,
@@ -80,8 +82,8 @@ impl Running {
             }
         }
         let ContainerSpec { process, stdin_once, tty, .. } = spec;
-        let (child, stdin) = (started.child, started.stdin);
-        Ok(Self { run, child, process, cgroup, followers: Vec::new(), stdin, stdin_once, tty, outputs, log })
+        let Started { child, account, stdin, .. } = started;
+        Ok(Self { run, child, process, account, cgroup, followers: Vec::new(), stdin, stdin_once, tty, outputs, log })
     }
 
     /// What to wait on before [`Self::pump`]. A client that is behind holds the container up, and so loses nothing.

@@ -98,6 +98,34 @@ fn a_security_context_binds_the_container_its_execs_probes_and_hooks() {
 }
 
 #[test]
+fn a_pod_cannot_change_its_user_or_write_by_way_of_mount_points() {
+    let cluster = Cluster::with_nodes(1);
+    cluster.hosts[0].run("mkdir -p /var/lib/shown/present");
+    let nesting = |path: &str| {
+        format!(
+            "volumes: [{{name: host, hostPath: {{path: /var/lib/shown}}}}, {{name: own, emptyDir: {{}}}},
+                       {{name: facts, downwardAPI: {{items: [{{path: name, fieldRef: {{fieldPath: metadata.name}}}}]}}}}],
+             containers: [{{BOX, volumeMounts: [{{name: host, mountPath: /host, readOnly: true}},
+               {{name: facts, mountPath: /facts}}, {{name: own, mountPath: {path}}}]}}]"
+        )
+    };
+    cluster.start_pods(&[
+        ("present", &nesting("/host/present")),
+        ("projected", &nesting("/facts/new")),
+        ("user", &format!("securityContext: {{runAsUser: 1000}}, {}", nesting("/etc"))),
+    ]);
+    cluster.inside("present", "write /host/present/x y");
+    cluster.assert_refused("projected", "write /facts/x y", READ_ONLY);
+    cluster.inside("user", "write /etc/passwd app:x:1000:77::/:/bin/sh");
+    assert_eq!(cluster.inside("user", "status self Gid"), "0 0 0 0");
+
+    cluster.create_pods(&[("absent", &nesting("/host/absent")), ("top", &nesting("/facts/.."))]);
+    cluster.await_mention("absent", "{BOX}", READ_ONLY);
+    cluster.await_mention("top", "{BOX}", "choose a path below it");
+    assert_eq!(cluster.hosts[0].run("ls /var/lib/shown"), "present");
+}
+
+#[test]
 fn namespaces_are_shared_only_as_asked() {
     let cluster = Cluster::with_nodes(1);
     let pair = "containers: [{BOX, securityContext: {capabilities: {add: [SYS_PTRACE]}}}, {name: other, image: IMAGE, args: [sleep]}]";
