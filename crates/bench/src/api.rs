@@ -4,7 +4,6 @@ use std::time::Instant;
 
 use anyhow::Result;
 use futures_util::future::try_join_all;
-use http_body_util::BodyExt;
 use skeg_api::{
     Api, Options, PatchType, Request, Resource, ResourceId, Verb,
     apiextensions::CustomResourceDefinition,
@@ -12,7 +11,6 @@ use skeg_api::{
     core::{ConfigMap, Pod, Secret},
     value,
 };
-use skeg_client::wire;
 
 use crate::run::{Run, exchange, named, report, report_spread, report_time, until};
 
@@ -94,24 +92,15 @@ pub async fn custom_resources(run: &Run) -> Result<()> {
 pub async fn watchers(run: &Run) -> Result<()> {
     const WATCHERS: usize = 1000;
     const CHANGES: usize = 200;
-    let path = wire::watch_path_of(&run.request(Verb::List, Secret::ID, ""));
+    let (list, mut tallies) = (run.request(Verb::List, Secret::ID, ""), Vec::new());
     // One at a time, since upstream refuses so many at once.
-    let mut watches = Vec::new();
     for connection in run.connections.iter().cycle().take(WATCHERS) {
-        watches.push(connection.send(wire::encode(&Verb::List, &path)?).await?.into_body());
+        tallies.push(crate::tally::open(connection, &list, CHANGES).await?);
     }
-    let heard = try_join_all(watches.into_iter().map(async |mut watch| {
-        let mut lines = 0;
-        while lines < CHANGES {
-            let frame = watch.frame().await.ok_or_else(|| anyhow::anyhow!("the server ended a watch early"))??;
-            lines += frame.data_ref().map_or(0, |data| data.iter().filter(|byte| **byte == b'\n').count());
-        }
-        anyhow::Ok(())
-    }));
     let (began, create) = (Instant::now(), |number| {
         run.request(Verb::Create(value!({"metadata": {"name": format!("s{number}")}})), Secret::ID, "")
     });
-    tokio::try_join!(heard, run.flood(CHANGES, create))?;
+    tokio::try_join!(try_join_all(tallies), run.flood(CHANGES, create))?;
     report("events to 1,000 watchers", (WATCHERS * CHANGES) as f64 / began.elapsed().as_secs_f64(), RATE);
     Ok(())
 }

@@ -5,6 +5,7 @@ mod api;
 mod pods;
 mod run;
 mod scheduling;
+mod tally;
 
 use clap::{Parser, ValueEnum};
 

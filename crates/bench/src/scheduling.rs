@@ -3,7 +3,6 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use http_body_util::BodyExt;
 use skeg_api::{
     Api, Options, Request, Resource, Time, Verb,
     apps::Deployment,
@@ -11,7 +10,6 @@ use skeg_api::{
     meta::DeleteOptions,
     value,
 };
-use skeg_client::wire;
 
 use crate::run::{Run, deployment, report};
 
@@ -38,26 +36,13 @@ pub async fn bind(run: &Run) -> Result<()> {
     template["spec"].set("tolerations", value!([{"operator": "Exists"}]));
     template["spec"].set("terminationGracePeriodSeconds", 0);
 
-    // Nothing changes a bound pod here, so each line is one more.
     let bound = run
         .request(Verb::List, Pod::ID, "")
         .options(Options { field_selector: "spec.nodeName!=".into(), ..Options::default() });
-    let open = async || {
-        anyhow::Ok(run.admin.send(wire::encode(&Verb::List, &wire::watch_path_of(&bound))?).await?.into_body())
-    };
-    let mut watch = open().await?;
-    let (began, mut count) = (Instant::now(), 0);
+    let (all_bound, began) = (crate::tally::open(&run.admin, &bound, REPLICAS).await?, Instant::now());
     run.admin.call(run.request(Verb::Create(deployment(REPLICAS, &template)), Deployment::ID, "")).await?;
-    while count < REPLICAS {
-        let Some(frame) = watch.frame().await else {
-            // Upstream ends a watch that a burst outruns. A new one tells of every bound pod again.
-            (watch, count) = (open().await?, 0);
-            continue;
-        };
-        count += frame?.data_ref().map_or(0, |data| data.iter().filter(|byte| **byte == b'\n').count());
-    }
+    all_bound.await?;
     report("pods created and bound on 500 nodes", REPLICAS as f64 / began.elapsed().as_secs_f64(), "a second");
-    drop(watch);
 
     run.delete_namespace().await?;
     let fakes = Options { label_selector: LABEL.into(), ..Options::default() };
