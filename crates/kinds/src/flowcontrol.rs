@@ -35,13 +35,7 @@ const SHARED: Kind = Kind {
     validate_status: |at| {
         at.field("status.conditions").unique("type").each(|condition| condition.requires(&["type"]));
     },
-    status_keeps: &[
-        "spec",
-        "metadata.labels",
-        "metadata.annotations",
-        "metadata.finalizers",
-        "metadata.ownerReferences",
-    ],
+    status_keeps: Kind::SPEC_AND_METADATA,
     generation: &["spec"],
     ..Kind::PLAIN
 };

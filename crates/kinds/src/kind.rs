@@ -57,6 +57,9 @@ pub struct Write<'a> {
 }
 
 impl Kind {
+    pub(crate) const SPEC_AND_METADATA: &[&str] =
+        &["spec", "metadata.labels", "metadata.annotations", "metadata.finalizers", "metadata.ownerReferences"];
+
     pub const PLAIN: Self = Self {
         name: names::dns_subdomain,
         prepare: |_, _| {},

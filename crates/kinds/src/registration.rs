@@ -18,13 +18,7 @@ pub(crate) static API_SERVICE: Kind = Kind {
             condition.field("status").one_of(&["True", "False", "Unknown"]);
         });
     },
-    status_keeps: &[
-        "spec",
-        "metadata.labels",
-        "metadata.annotations",
-        "metadata.finalizers",
-        "metadata.ownerReferences",
-    ],
+    status_keeps: Kind::SPEC_AND_METADATA,
     needs_version: true,
     columns: "Name, Service, Available, Age",
     cells: |api, _| {

@@ -37,13 +37,7 @@ pub(crate) static DEFINITION: Kind = Kind {
         names_of(at.field("status.acceptedNames"));
         stored_versions(at);
     },
-    status_keeps: &[
-        "spec",
-        "metadata.labels",
-        "metadata.annotations",
-        "metadata.finalizers",
-        "metadata.ownerReferences",
-    ],
+    status_keeps: Kind::SPEC_AND_METADATA,
     generation: &["spec"],
     needs_version: true,
     ..Kind::PLAIN
