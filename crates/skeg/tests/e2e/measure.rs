@@ -76,7 +76,8 @@ fn ingress_beside_nginx() {
         let settings = "worker_processes auto; pid /run/nginx.pid; error_log /var/log/nginx.log; events {}";
         let http = format!("http {{ access_log off; keepalive_requests 1000000; {body} }}");
         host.run(&format!(
-            "echo '{settings} {http}' >/run/nginx.conf; {} -c /run/nginx.conf >/dev/null 2>&1",
+            "mkdir -p /var/lib/nginx /var/log/nginx; echo '{settings} {http}' >/run/nginx.conf
+            {} -c /run/nginx.conf >/run/nginx.out 2>&1 || {{ cat /run/nginx.out >&2; false; }}",
             shell("command -v nginx")
         ));
     };
